@@ -1,0 +1,27 @@
+"""Expectation-maximisation for JAX: full, block-coordinate and windowed.
+
+start = bem.init(bem.Gaussian, x, 8, key=jax.random.key(0))
+labels = bem.fit(start, x).model.predict(x)
+"""
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tiles import fold
+from blockem_jax.families.base import Evidence, Family
+from blockem_jax.families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
+from blockem_jax.families.gaussian.full import Gaussian
+from blockem_jax.fitting.fit import fit, iterates
+from blockem_jax.fitting.host import Round
+from blockem_jax.fitting.restarts import best, fit_restarts
+from blockem_jax.fitting.result import History, Result
+from blockem_jax.fitting.starts import init
+from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
+from blockem_jax.fitting.steps import e_step, m_step
+from blockem_jax.models.base import LatentModel
+from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.preparing import prepare
+from blockem_jax.numerics.merging import Statistics
+from blockem_jax.solvers.averaging import Population, window_average
+from blockem_jax.solvers.em import EM
+from blockem_jax.solvers.window import WindowEM
+from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
+from blockem_jax.solvers.block.solver import BlockEM

@@ -1,0 +1,1 @@
+"""Checked rows, and the one fold over them."""

@@ -1,0 +1,111 @@
+"""The one fold over rows, a tile at a time, so that working memory follows the tile."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.numerics import hardware
+from blockem_jax.numerics.control import choose, zeros_from
+from blockem_jax.numerics.merging import merge
+
+T = TypeVar("T")
+
+# Tiles are totalled in runs, then the runs are totalled: one long float32 sum would stall.
+_SHORTEST_RUN = 64
+_ROW_MULTIPLE = 16
+
+
+class Tile(NamedTuple):
+    """Consecutive rows. Any of weight 0 hold valid values, so they can be scored harmlessly."""
+
+    values: PyTree
+    weights: Float[Array, " tile"]
+    beside: PyTree
+    scratch: PyTree
+
+
+class TileOutput(NamedTuple):
+    total: PyTree = None  # merged over tiles
+    per_row: PyTree = None  # joined along the leading axis
+    scratch: PyTree = None  # handed to the next tile
+
+
+class Layout(NamedTuple):
+    runs: int
+    tiles_per_run: int
+    tile_rows: int
+
+    @classmethod
+    def of(cls, rows: Rows, width: int) -> "Layout":
+        """Even tiles for a pass that holds `width` numbers for each row."""
+        tiles = -(-len(rows) // hardware.tile_rows(width * rows.dtype.itemsize))
+        runs = -(-tiles // max(_SHORTEST_RUN, math.isqrt(tiles)))
+        per_run = -(-tiles // runs)
+        size = _ROW_MULTIPLE * -(-len(rows) // (runs * per_run * _ROW_MULTIPLE))
+        return cls(runs, per_run, min(size, len(rows)))
+
+
+def scan_tiles(
+    body: Callable[[Tile], TileOutput],
+    rows: Rows,
+    width: int,
+    beside: PyTree = None,
+    scratch: PyTree = None,
+) -> TileOutput:
+    """Run `body` on every tile of `rows`, and of the row-aligned arrays `beside`."""
+    runs, per_run, size = Layout.of(rows, width)
+
+    def visit(first: Array, scratch: PyTree) -> TileOutput:
+        # The last tile slides back over rows already seen, so that no padded copy is needed.
+        start = jnp.minimum(first, len(rows) - size)
+        values, weights, aligned = jax.tree.map(
+            lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size),
+            (rows.values, rows.weights, beside),
+        )
+        unseen = (jnp.arange(size, dtype=jnp.int32) >= first - start).astype(rows.dtype)
+        if weights is None:
+            return body(Tile(values, unseen, aligned, scratch))
+        stand_in = jax.tree.map(lambda leaf: leaf[None], rows.summary.stand_in)
+        values = choose(weights > 0, values, stand_in)
+        return body(Tile(values, weights * unseen, aligned, scratch))
+
+    if size == len(rows):
+        return visit(jnp.int32(0), scratch)
+    # Without the checkpoint, `grad` would store every tile's temporaries.
+    visit = jax.checkpoint(visit, prevent_cse=False)
+    shapes = jax.eval_shape(visit, jnp.int32(0), scratch)
+
+    def next_tile(sofar: TileOutput, first: Array) -> tuple[TileOutput, None]:
+        output = visit(first, sofar.scratch)
+        start = jnp.minimum(first, len(rows) - size)
+        per_row = jax.tree.map(
+            lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+            sofar.per_row,
+            output.per_row,
+        )
+        return TileOutput(merge(sofar.total, output.total), per_row, output.scratch), None
+
+    def next_run(sofar: TileOutput, firsts: Array) -> tuple[TileOutput, None]:
+        run, _ = jax.lax.scan(next_tile, sofar._replace(total=zeros_from(shapes.total)), firsts)
+        return run._replace(total=merge(sofar.total, run.total)), None
+
+    blank = jax.tree.map(
+        lambda leaf: jnp.zeros((len(rows), *leaf.shape[1:]), leaf.dtype), shapes.per_row
+    )
+    firsts = size * jnp.arange(runs * per_run, dtype=jnp.int32).reshape(runs, per_run)
+    return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank, scratch), firsts)[0]
+
+
+def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Rows, width: int = 64) -> T:
+    """Merge `body(values, weights)` over all tiles. `width` is its numbers held for each row."""
+    return scan_tiles(lambda tile: TileOutput(body(tile.values, tile.weights)), rows, width).total
+
+
+def map_rows(body: Callable[[PyTree], T], rows: Rows, width: int = 64) -> T:
+    """Join `body(values)` over all tiles."""
+    return scan_tiles(lambda tile: TileOutput(per_row=body(tile.values)), rows, width).per_row

@@ -1,0 +1,1 @@
+"""Component densities, with their statistics and M-steps."""

@@ -1,0 +1,1 @@
+"""Gaussians with full, diagonal and spherical covariance."""

@@ -1,0 +1,185 @@
+"""Gaussians with a full covariance matrix."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Evidence, Faults
+from blockem_jax.families.gaussian import floors
+from blockem_jax.families.gaussian.base import AbstractGaussian, ByColumn, read_parameters
+from blockem_jax.families.gaussian.kernels import CentredFull, FastFull, Matrices, log_peak
+from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.survey import Survey
+from blockem_jax.families.kernel import PerComponent
+from blockem_jax.numerics import hardware, linalg
+from blockem_jax.numerics.control import choose, replace, when
+from blockem_jax.numerics.elementary import epsilon, log_gap
+
+# Beyond this, a tile of pairwise products no longer fits in cache.
+_MOST_FAST_COLUMNS = 160
+_COPIES_IN_A_ROUND = 12
+
+
+class Gaussian(AbstractGaussian):
+    """Gaussians with a full covariance matrix.
+
+        Gaussian(mean=[[0.0, 0.0], [5.0, 5.0]], covariance=[jnp.eye(2), 2 * jnp.eye(2)])
+
+    `min_variance` (one number, or one for each column) keeps fits from going narrower in any
+    direction.
+    """
+
+    mean: ByColumn
+    covariance: Matrices
+    min_variance: ByColumn | None
+    is_full: ClassVar[bool] = True
+
+    def __init__(self, mean: Any, covariance: Any, min_variance: Any = None) -> None:
+        self.mean, self.covariance, self.min_variance = read_parameters(
+            type(self).__name__, mean, covariance, "covariance", 2, min_variance
+        )
+
+    @classmethod
+    def _from_column_variance(cls, mean: ByColumn, variance: ByColumn, min_variance: Any) -> Self:
+        return cls(mean, linalg.diagonal_matrix(variance), min_variance)
+
+    @classmethod
+    def around(cls, centres: ByColumn, rows: Rows, min_variance: Any = None) -> Self:  # type: ignore[override]
+        _require_memory(centres)
+        return super().around(centres, rows, min_variance)
+
+    @property
+    def column_variance(self) -> ByColumn:
+        return linalg.diagonal(self.covariance)
+
+    @property
+    def n_parameters(self) -> int:
+        return self.dim * (self.dim + 3) // 2
+
+    @property
+    def least_rows(self) -> int:
+        return self.dim + 1
+
+    def _covariance_matrix(self) -> Matrices:
+        return self.covariance
+
+    def _is_separable(self) -> Bool[Array, " dim"]:
+        return jnp.all(jnp.sum(self.covariance != 0, axis=-1) == 1, axis=0)
+
+    def check_shapes(self, values: PyTree) -> None:
+        super().check_shapes(values)
+        _require_memory(self.mean)
+
+    def faults(self) -> Faults:
+        units = linalg.outer(jnp.sqrt(self.column_variance))
+        skewed = jnp.abs(self.covariance - self.covariance.mT) > 1e-3 * units
+        return super().faults() | {
+            "The covariance of component {index} is not symmetric. Use (c + c.T) / 2.": jnp.any(
+                skewed, axis=(1, 2)
+            ),
+            "The covariance of component {index} is not positive definite. Add to its diagonal.": (
+                ~linalg.is_positive_definite(self.covariance)
+            ),
+        }
+
+    def log_prob(self, row: Float[Array, " dim"]) -> Float[Array, ""]:
+        _, whitener = linalg.factor(self.covariance)
+        distance = jnp.sum(linalg.matvec(whitener, row - self.mean) ** 2)
+        return log_peak(linalg.diagonal(whitener)) - distance / 2
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Float[Array, "rows dim"]:
+        root, _ = linalg.factor(self.covariance)
+        noise = jax.random.normal(key, (len(labels), self.dim), self.mean.dtype)
+        return self.mean[labels] + jax.lax.map(
+            lambda row: linalg.matvec(root[row[0]], row[1]),
+            (labels, noise),
+            batch_size=hardware.tile_rows(root[0].size * root.dtype.itemsize),
+        )
+
+    def kernel(self, log_weights: PerComponent) -> CentredFull:
+        _, whitener = linalg.factor(self.covariance)
+        return CentredFull(self.mean, log_weights, whitener, self.column_variance)
+
+    def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> FastFull | None:
+        if self.dim > _MOST_FAST_COLUMNS:
+            return None
+        return FastFull.of(self.mean, self.covariance, log_weights, survey)
+
+    def _respecting_minimum(self, covariance: Matrices) -> Matrices:
+        minimum = self.min_variance
+        if minimum is None:
+            return covariance
+        below = ~linalg.is_positive_definite(covariance - linalg.diagonal_matrix(minimum))
+        return when(below, lambda: floors.raise_to(covariance, minimum), covariance)
+
+    def project(self, survey: Survey) -> Self:
+        mean = jnp.where(survey.constant[None], survey.centre[None], self.mean)
+        varying = linalg.outer((~survey.constant).astype(mean.dtype))[None]
+        covariance = linalg.symmetrise(self.covariance) * varying
+        covariance = floors.floor_columns(covariance, survey.variance_floor(mean))
+        return replace(self, mean=mean, covariance=self._respecting_minimum(covariance))
+
+    def m_step(self, evidence: Evidence) -> Self:
+        moments = evidence.statistics
+        floor = evidence.survey.variance_floor(moments.mean)
+        covariance = self._respecting_minimum(floors.floor_columns(moments.covariance, floor))
+
+        def filled() -> Matrices:
+            full = floors.fill_flat(covariance, self.covariance, moments.pooled_variance)
+            moved = replace(self, mean=moments.mean)
+            gain, size = moved.q_gain(replace(moved, covariance=full), evidence)
+            # Filling is not an exact maximiser, so the old covariance stays if it is better.
+            return choose(gain >= -epsilon(gain) * size, full, self.covariance)
+
+        covariance = when(floors.is_flat(covariance), filled, covariance)
+        return replace(self, mean=moments.mean, covariance=covariance)
+
+    def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
+        floor = survey.variance_floor(moments.mean)
+        low = linalg.diagonal(moments.covariance) <= floor
+        minimum = None if self.min_variance is None else jnp.where(low, 0, self.min_variance)
+        flat = floors.count_flat(floors.floor_columns(moments.covariance, floor), minimum)
+        return jnp.sum(low, axis=1, dtype=jnp.int32) + flat
+
+    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
+        moments = evidence.statistics
+        _, whitener = linalg.factor(candidate.covariance)
+        about_mean = moments.covariance + linalg.outer(moments.mean - candidate.mean)
+        misfit = jnp.sum(linalg.matmul(whitener, about_mean) * whitener, axis=(1, 2))
+        return evidence.counts * (log_peak(linalg.diagonal(whitener)) - misfit / 2)
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> tuple[PerComponent, PerComponent]:
+        moments = evidence.statistics
+        old_root, old_whitener = linalg.factor(self.covariance)
+        new_root, new_whitener = linalg.factor(candidate.covariance)
+        shear = jnp.tril(linalg.matmul(old_whitener, new_root - old_root), -1)
+        stretch = log_gap(linalg.diagonal(new_root) ** 2, linalg.diagonal(old_root) ** 2)
+        shift = linalg.matvec(old_whitener, moments.mean - self.mean)
+        progress = jnp.sum(shear**2, axis=(1, 2)) + jnp.sum(stretch + shift**2, axis=1)
+
+        # Both of these are 0 for the unconstrained maximiser.
+        miss = jnp.sum(linalg.matvec(new_whitener, moments.mean - candidate.mean) ** 2, axis=1)
+        unfitted = moments.covariance - candidate.covariance
+        before, after = (
+            jnp.sum(linalg.matmul(whitener, unfitted) * whitener, axis=2)
+            for whitener in (old_whitener, new_whitener)
+        )
+        shortfall = jnp.sum(before - after, axis=1)
+        # In a filled direction this is the rounding of the filling, which is not progress.
+        conditioning = candidate.column_variance * jnp.sum(new_whitener**2, axis=1)
+        noise = 2 * epsilon(miss) * jnp.sum(conditioning, axis=1) * jnp.max(jnp.abs(after), axis=1)
+        shortfall = jnp.where(jnp.abs(shortfall) <= noise, 0, shortfall)
+        half = evidence.counts / 2
+        return half * (progress + shortfall - miss), half * (progress + jnp.abs(shortfall) + miss)
+
+
+def _require_memory(mean: ByColumn) -> None:
+    n_components, dim = mean.shape
+    hardware.require_memory(
+        _COPIES_IN_A_ROUND * n_components * dim**2 * mean.dtype.itemsize,
+        f"Fitting {n_components} full covariances over {dim:,} columns",
+        "Use DiagonalGaussian, or reduce the columns first.",
+    )

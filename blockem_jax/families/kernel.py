@@ -1,0 +1,117 @@
+"""The form in which a stack of components scores tiles and gathers statistics."""
+
+import abc
+from collections.abc import Callable
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree
+
+from blockem_jax.numerics.control import replace, take
+from blockem_jax.numerics.hardware import product
+
+Scores = Float[Array, "components tile"]
+PerComponent = Float[Array, " components"]
+
+
+class Kernel(eqx.Module):
+    """Whatever can be worked out from the parameters once, ahead of a pass over the rows."""
+
+    @property
+    @abc.abstractmethod
+    def width(self) -> tuple[int, int]:
+        """Numbers held for each row: once, and again for each component."""
+
+    def features(self, values: PyTree) -> PyTree:
+        """The part of a tile's work that all components share."""
+        return values
+
+    @abc.abstractmethod
+    def scores(self, features: PyTree) -> Scores:
+        """Log weight plus log density."""
+
+    @abc.abstractmethod
+    def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
+        """Totals that can be added across the tiles of this pass."""
+
+    @abc.abstractmethod
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
+        """Each component's total responsibility, and its statistics."""
+
+    def part(self, index: Array) -> Self:
+        """The kernel of the components at `index`."""
+        return take(self, index)
+
+    def rounding(self) -> PerComponent | float:
+        """The rounding error of a typical score, beyond that of its own magnitude."""
+        return 0.0
+
+
+class LinearKernel(Kernel):
+    """An exponential family, whose pass is two matrix products a tile."""
+
+    natural: Float[Array, "components features"]
+    accurate: Bool[Array, " components"]  # False where the products would cancel too much
+    error: PerComponent
+    survey: PyTree  # the only field without a component axis
+
+    def part(self, index: Array) -> Self:
+        return replace(take(replace(self, survey=None), index), survey=self.survey)
+
+    @property
+    def width(self) -> tuple[int, int]:
+        return self.natural.shape[-1], 2
+
+    def scores(self, features: Float[Array, "features tile"]) -> Scores:
+        return product("kf,ft->kt", self.natural, features)
+
+    def sums(
+        self, features: Float[Array, "features tile"], responsibilities: Scores
+    ) -> Float[Array, "components features"]:
+        return product("kt,ft->kf", responsibilities, features)
+
+    def rounding(self) -> PerComponent:
+        return self.error
+
+
+def with_log_weights(
+    natural: Float[Array, "components features"], log_weights: PerComponent
+) -> Float[Array, "components features"]:
+    """Add the log weights to the constant feature, keeping infinities out of the product."""
+    absent = jnp.isneginf(log_weights)
+    natural = jnp.where(absent[:, None], 0, natural)
+    return natural.at[:, 0].add(jnp.where(absent, jnp.finfo(natural.dtype).min / 2, log_weights))
+
+
+class RowKernel(Kernel):
+    """Any family, from its functions of one component and one row."""
+
+    components: PyTree
+    log_weights: PerComponent
+    log_prob: Callable[[PyTree, PyTree], Float[Array, ""]] = eqx.field(static=True)
+    sufficient: Callable[[PyTree, PyTree], PyTree] = eqx.field(static=True)
+
+    @property
+    def width(self) -> tuple[int, int]:
+        leaves = jax.tree.leaves(self.components)
+        return 0, 2 + sum(leaf.size for leaf in leaves) // self.log_weights.size
+
+    def _each(self, function: Callable[[PyTree, PyTree], PyTree], values: PyTree) -> PyTree:
+        return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(self.components, values)
+
+    def scores(self, features: PyTree) -> Scores:
+        return self.log_weights[:, None] + self._each(self.log_prob, features)
+
+    def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
+        totals = jax.tree.map(
+            lambda leaf: product(
+                "kt,kt...->k...", responsibilities, leaf.astype(responsibilities.dtype)
+            ),
+            self._each(self.sufficient, features),
+        )
+        return jnp.sum(responsibilities, axis=1), totals
+
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
+        return sums

@@ -1,0 +1,1 @@
+"""The gate, the stop rule, the loops, starts and restarts."""

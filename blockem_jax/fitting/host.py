@@ -1,0 +1,116 @@
+"""The host loop: warnings, the progress bar, callbacks and Ctrl-C."""
+
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.fitting.result import History, Result
+from blockem_jax.fitting.rounds import Run, advance, conclude
+from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
+from blockem_jax.numerics.control import replace, take
+from blockem_jax.solvers.base import Solver
+
+# Quick rounds run in bursts, so that dispatch does not dominate and Ctrl-C still acts promptly.
+_LONGEST_BURST = 64
+_BURST_SECONDS = 0.1
+_QUIET_SECONDS = 2.0
+
+
+class Round(NamedTuple):
+    """What a callback is told after each round."""
+
+    number: int  # from 1
+    model: Any
+    objective: float
+    verdict: Verdict
+    seconds: float  # since the fit began
+
+
+Callback = Callable[[Round], Any]
+
+
+def progress_bar(progress: bool | None, total: int, unit: str) -> tqdm:
+    """By default, a bar only for long fits, and only where someone can be watching."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(
+        total=total,
+        unit=unit,
+        leave=False,
+        disable=not (watched if progress is None else progress),
+        delay=0 if progress else _QUIET_SECONDS,
+    )
+
+
+def burst(solver: Solver, run: Run, rows: Rows, n_rounds: int) -> tuple[Run, History]:
+    """Up to `n_rounds` rounds, with the history of those that ran, on the host."""
+    run, history = advance(solver, run, rows, n_rounds, _LONGEST_BURST)
+    history = jax.device_get(history)
+    return run, take(history, slice(np.count_nonzero(history.verdict)))
+
+
+def host_loop(
+    solver: Solver,
+    run: Run,
+    rows: Rows,
+    max_rounds: int,
+    callback: Callback | None,
+    progress: bool | None,
+    began: float,
+) -> Result:
+    # One name for both, so that Ctrl-C cannot land between their updates.
+    first, nothing = burst(solver, run, rows, 0)
+    latest = (first, [nothing])
+    done, size, interrupted = 0, 1, False
+    with progress_bar(progress, max_rounds, "round") as bar:
+        try:
+            while (
+                done < max_rounds and int(latest[0].status) == Status.MAX_ROUNDS and not interrupted
+            ):
+                started = time.perf_counter()
+                run, history = burst(solver, latest[0], rows, min(size, max_rounds - done))
+                latest = (run, [*latest[1], history])
+                now, ran = time.perf_counter(), len(history.verdict)
+                done += ran
+                objective = float(history.objective[-1])
+                bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
+                bar.update(ran)
+                if callback is None:
+                    size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
+                else:
+                    verdict = Verdict(history.verdict[-1])
+                    answer = callback(Round(done, run.state.model, objective, verdict, now - began))
+                    interrupted = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+        except KeyboardInterrupt:
+            interrupted = True
+    run, pieces = latest
+    history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
+    result = conclude(solver, run, rows, history)
+    status = Status(int(result.status))
+    if interrupted and status == Status.MAX_ROUNDS:
+        status = Status.INTERRUPTED
+    return replace(result, status=status)
+
+
+def warn_unless_converged(result: Result, rows: Rows, tol: float | None) -> None:
+    """With `tol=None` the user asked for every round, so using them all is no surprise."""
+    status = result.status
+    if status == Status.CONVERGED or (status == Status.MAX_ROUNDS and tol is None):
+        return
+    message = f"The fit stopped with {status} after {int(result.rounds)} rounds. {status.message}"
+    if status == Status.INVALID_MARGINAL:
+        scores = np.asarray(jax.jit(type(result.model).row_log_probs)(result.model, rows))
+        impossible = ~np.isfinite(scores) & (np.asarray(rows.dense_weights()) > 0)
+        if impossible.any():
+            message += f" The first such row is row {impossible.argmax()}."
+    elif status == Status.NO_UPDATE:
+        message += (
+            f" The last verdict was {Verdict(int(result.history.verdict[int(result.rounds) - 1]))}."
+        )
+    warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,99 @@
+"""Weighted k-means on a bounded sample, for starting points."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from blockem_jax.models.mixture import first_largest
+from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.numerics.hardware import product
+
+Points = Float[Array, "dim rows"]
+Centres = Float[Array, "centres dim"]
+PerRow = Float[Array, " rows"]
+
+_LLOYD_STEPS = 5
+_SEEDINGS = 3
+# Up to this many columns, subtracting first is as quick as a matrix product, and cannot cancel.
+_MOST_DIRECT_COLUMNS = 8
+_CENTRES_IN_A_COLUMN = 6
+_ROWS_FOR_A_COLUMN = 512
+
+
+def draw(weights: PerRow, positions: Float[Array, " draws"]) -> Int[Array, " draws"]:
+    """The rows at `positions` in [0, 1) along the cumulative weight. None has weight 0."""
+    ends = jnp.cumsum(weights)
+    method = "compare_all" if positions.size <= 16 else "scan"
+    index = jnp.searchsorted(ends, positions * ends[-1], side="right", method=method)
+    index = jnp.minimum(index, len(weights) - 1).astype(jnp.int32)
+    # A parallel cumulative sum can rise by rounding at a row of weight 0.
+    return jnp.where(weights[index] > 0, index, jnp.argmax(weights).astype(jnp.int32))
+
+
+def squared_distances(centres: Centres, points: Points) -> Float[Array, "centres rows"]:
+    if len(points) <= _MOST_DIRECT_COLUMNS:
+        return sum((centres[:, [j]] - points[j][None]) ** 2 for j in range(len(points)))  # type: ignore[return-value]
+    cross = product("kd,dt->kt", centres, points)
+    norms = jnp.sum(centres**2, axis=1)[:, None] + jnp.sum(points**2, axis=0)[None]
+    return jnp.maximum(norms - 2 * cross, 0)
+
+
+def nearest(centres: Centres, points: Points) -> Int[Array, " rows"]:
+    return first_largest(-squared_distances(centres, points))
+
+
+def seed(key: PRNGKeyArray, points: Points, weights: PerRow, size: int) -> tuple[Centres, Array]:
+    """Greedy k-means++ centres, and their total squared distance."""
+    trials = 2 + int(math.log(size))
+    positions = jax.random.uniform(key, (size, trials), points.dtype)
+    first = points[:, draw(weights, positions[0, :1])].T
+
+    def add_centre(distance: PerRow, positions: Array) -> tuple[PerRow, Array]:
+        pull = weights * distance
+        options = points[:, draw(jnp.where(jnp.any(pull > 0), pull, weights), positions)].T
+        outcomes = jnp.minimum(distance[None], squared_distances(options, points))
+        best = jnp.argmin(product("kt,t->k", outcomes, weights))
+        return outcomes[best], options[best]
+
+    distance, rest = jax.lax.scan(add_centre, squared_distances(first, points)[0], positions[1:])
+    return jnp.concatenate([first, rest]), jnp.sum(weights * distance)
+
+
+def lloyd(centres: Centres, points: Points, weights: PerRow) -> Centres:
+    padded = jnp.concatenate([jnp.ones_like(points[:1]), points]) * weights[None]
+
+    def step(centres: Centres, _: None) -> tuple[Centres, None]:
+        members = jax.nn.one_hot(nearest(centres, points), len(centres), dtype=points.dtype, axis=0)
+        sums = product("kt,dt->kd", members, padded)
+        return jnp.where(sums[:, :1] > 0, safe_divide(sums[:, 1:], sums[:, :1]), centres), None
+
+    return jax.lax.scan(step, centres, length=_LLOYD_STEPS)[0]
+
+
+def kmeans(key: PRNGKeyArray, points: Points, weights: PerRow, size: int) -> Centres:
+    seedings, costs = jax.lax.map(
+        partial(seed, points=points, weights=weights, size=size), jax.random.split(key, _SEEDINGS)
+    )
+    return lloyd(seedings[jnp.argmin(costs)], points, weights)
+
+
+def residual_deviation(points: Points, weights: PerRow, size: int) -> Float[Array, " dim"]:
+    """How far each column's values lie from the centres of a k-means on that column alone."""
+    spaced = (jnp.arange(_ROWS_FOR_A_COLUMN, dtype=points.dtype) + 0.5) / _ROWS_FOR_A_COLUMN
+    points = points[:, draw(weights, spaced)]
+    even = jnp.ones_like(spaced)
+
+    def of_column(column: Points) -> Array:
+        def farthest(distance: PerRow, _: None) -> tuple[PerRow, Array]:
+            centre = column[:, jnp.argmax(distance)]
+            return jnp.minimum(distance, (column[0] - centre[0]) ** 2), centre
+
+        length = min(size, _CENTRES_IN_A_COLUMN)
+        _, centres = jax.lax.scan(farthest, jnp.full_like(even, jnp.inf), length=length)
+        distances = squared_distances(lloyd(centres, column, even), column)
+        return jnp.sqrt(jnp.mean(jnp.min(distances, axis=0)))
+
+    return jax.vmap(of_column)(points[:, None])

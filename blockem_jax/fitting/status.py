@@ -1,0 +1,94 @@
+"""Why a fit stopped, and what became of each round."""
+
+import enum
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool
+
+
+class Status(enum.IntEnum):
+    """Why a fit stopped. Compare with `==`, which also works on batches and traced values."""
+
+    CONVERGED = 0
+    MAX_ROUNDS = 1
+    INVALID_MARGINAL = 2
+    Q_NOT_FINITE = 3
+    NO_UPDATE = 4
+    REJECTION_LIVELOCK = 5
+    AUDIT_FAILED = 6
+    INVALID_INPUT = 7
+    INTERRUPTED = 8
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def message(self) -> str:
+        """What happened, and what to do about it."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The gain still to come is estimated to be under tol. Lower tol to go further.",
+    Status.MAX_ROUNDS: (
+        "The fit used all its rounds before converging. Raise max_rounds, or fit again from "
+        "result.model."
+    ),
+    Status.INVALID_MARGINAL: (
+        "The log-likelihood is not finite: the model finds some row impossible. Drop that row, or "
+        "start from a model that covers it."
+    ),
+    Status.Q_NOT_FINITE: (
+        "The model's own Q is not finite. Check its `q`, in which 0 times -inf must count as 0."
+    ),
+    Status.NO_UPDATE: (
+        "No admissible candidate with Q at least as high was found. See result.history.verdict for "
+        "the reason, then check the M-step or selector, or use float64."
+    ),
+    Status.REJECTION_LIVELOCK: (
+        "Several proposals in a row were rejected, and then a full one. Check the M-step, or take "
+        "smaller steps in it."
+    ),
+    Status.AUDIT_FAILED: (
+        "The exact objective fell short of what Q had certified, so the last audited model is "
+        "returned. Check that the family's Q matches its density, or use EM()."
+    ),
+    Status.INVALID_INPUT: (
+        "The data, weights, start or options are not valid. Run the same call outside jit and vmap "
+        "for an error that names the cause."
+    ),
+    Status.INTERRUPTED: "The fit was stopped early. Fit again from result.model to carry on.",
+}
+
+
+def has_failed(status: ArrayLike) -> Bool[Array, "..."]:
+    """Running out of rounds or being stopped is not a failure."""
+    usable = (Status.CONVERGED, Status.MAX_ROUNDS, Status.INTERRUPTED)
+    return ~jnp.isin(jnp.asarray(status, jnp.int32), jnp.array(usable, jnp.int32))
+
+
+class Verdict(enum.IntEnum):
+    """What the gate made of a round. The first three after `NOT_RUN` are acceptances."""
+
+    NOT_RUN = 0
+    Q_CERTIFIED = 1  # Q did not fall
+    OBJECTIVE_HELD = 2  # the exact objective did not fall
+    FINITE = 3  # not an ascent step, so only checked for being finite
+    UNAVAILABLE = 4
+    CANDIDATE_NOT_FINITE = 5
+    INADMISSIBLE = 6  # its Q or likelihood is not finite, or it left the parameter space
+    Q_FELL = 7
+    OBJECTIVE_FELL = 8
+    OWN_Q_NOT_FINITE = 9
+    AUDIT_FAILED = 10
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def is_accepted(verdict: Array) -> Bool[Array, "..."]:
+    return (verdict > Verdict.NOT_RUN) & (verdict < Verdict.UNAVAILABLE)
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit stopped for some reason other than convergence."""

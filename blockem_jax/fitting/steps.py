@@ -1,0 +1,62 @@
+"""The E-step and the M-step as public pure functions."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture_update import Update
+from blockem_jax.models.preparing import cast, prepare, refuse_model
+
+from blockem_jax.numerics.control import replace
+
+Model = TypeVar("Model", bound=LatentModel)
+
+
+def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple[PyTree, Scalar]:
+    """The expected statistics of `data`, and its log-likelihood per unit of weight."""
+    rows = prepare(model, data, sample_weight)
+    model = cast(model, rows.dtype)
+    refuse_model(model)
+    return _e_step(model, rows)
+
+
+def m_step(
+    model: Model, statistics: PyTree, data: Any, *, mask: Any = None, sample_weight: Any = None
+) -> Model:
+    """The model that maximises Q, given the statistics of `data` under `model`.
+
+    The data sets the floors, and is read again only by families without finite statistics. With
+    a `mask` of K booleans, only those components of a mixture change, and the other weights keep
+    their ratios.
+    """
+    rows = prepare(model, data, sample_weight)
+    if mask is not None:
+        if not isinstance(model, Mixture):
+            raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")
+        mask = jnp.asarray(mask)
+        if mask.shape != model.weights.shape or mask.dtype != bool:
+            raise ValueError(
+                f"mask must be {model.n_components} booleans, one for each component, but has "
+                f"shape {mask.shape} and dtype {mask.dtype}."
+            )
+    return _m_step(cast(model, rows.dtype), statistics, rows, mask)
+
+
+@jax.jit
+def _e_step(model: LatentModel, rows: Rows) -> tuple[PyTree, Scalar]:
+    statistics, log_likelihood, _ = model.expect(rows)
+    return statistics, log_likelihood / rows.summary.total_weight
+
+
+@jax.jit
+def _m_step(model: Any, statistics: PyTree, rows: Rows, mask: Bool[Array, " blocks"] | None) -> Any:
+    if mask is None:
+        return model.m_step(statistics, rows)
+    # Statistics may come from part of the data, or be averaged, so they set the total.
+    summary = replace(rows.summary, total_weight=jnp.sum(statistics.counts))
+    return Update(model, statistics, replace(rows, summary=summary), mask).maximise()

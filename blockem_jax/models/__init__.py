@@ -1,0 +1,1 @@
+"""What a latent model is, and the mixture."""

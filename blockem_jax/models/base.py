@@ -1,0 +1,131 @@
+"""What a solver needs from a latent-variable model."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PyTree
+
+from blockem_jax.data.arrays import as_numbers
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tiles import fold, map_rows
+from blockem_jax.families.base import Faults
+from blockem_jax.models.preparing import score_rows
+from blockem_jax.numerics.elementary import epsilon, weighted
+
+Scalar = Float[Array, ""]
+
+
+class Expectation(NamedTuple):
+    """The outcome of a pass over the rows."""
+
+    statistics: PyTree
+    log_likelihood: Scalar  # weighted sum over the rows
+    rounding: Scalar  # of one row's log-likelihood, beyond that of its own magnitude
+
+
+class Health(NamedTuple):
+    collapsed: Bool[Array, " components"]  # held up by a floor
+    spiked: Bool[Array, ""]  # some floored component rests on a handful of distinct rows
+
+
+class LatentModel(eqx.Module):
+    """A model that `EM` and `WindowEM` can fit. A subclass needs `e_step`, `m_step` and `q`.
+
+    Array fields are its parameters; mark any other field `eqx.field(static=True)`.
+    """
+
+    # Whether integer data stays integer, rather than taking the fit's floating-point type.
+    keeps_integers: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def e_step(
+        self, values: PyTree, weights: Float[Array, " tile"]
+    ) -> tuple[PyTree, Float[Array, " tile"]]:
+        """One tile's weighted expected statistics, and the log-likelihood of each row."""
+
+    @abc.abstractmethod
+    def m_step(self, statistics: PyTree, rows: Rows) -> Self:
+        """A model whose Q is no lower, given the statistics of `rows` under this one."""
+
+    @abc.abstractmethod
+    def q(self, candidate: Self, statistics: PyTree, rows: Rows) -> Scalar:
+        """The candidate's expected complete-data log-likelihood, up to a constant."""
+
+    def q_gain(self, candidate: Self, statistics: PyTree, rows: Rows) -> tuple[Scalar, Scalar]:
+        """Q(candidate) - Q(self), and the size of the terms that cancel in working it out."""
+        own = self.q(self, statistics, rows)
+        return self.q(candidate, statistics, rows) - own, jnp.abs(own) + rows.summary.total_weight
+
+    def expect(self, rows: Rows) -> Expectation:
+        """The E-step over all of `rows`."""
+
+        def tile_total(values: PyTree, weights: Float[Array, " tile"]) -> tuple[PyTree, Scalar]:
+            statistics, log_likelihood = self.e_step(values, weights)
+            return statistics, jnp.sum(weighted(weights, log_likelihood))
+
+        statistics, total = fold(tile_total, rows)
+        return Expectation(statistics, total, jnp.full_like(total, epsilon(total)))
+
+    def log_prob(self, x: Any) -> Float[Array, " rows"]:
+        """The log-likelihood of each row."""
+        return score_rows(type(self).row_log_probs, self, x)
+
+    def row_log_probs(self, rows: Rows) -> Float[Array, " rows"]:
+        def tile_scores(values: PyTree) -> Float[Array, " tile"]:
+            return self.e_step(values, jnp.ones(len(jax.tree.leaves(values)[0]), rows.dtype))[1]
+
+        return map_rows(tile_scores, rows)
+
+    def window_step(self, statistics: PyTree, rows: Rows, share: Scalar, fallback: Self) -> Self:
+        """The M-step on statistics that were scaled up from a `share` of the data.
+
+        Whatever so few rows cannot determine should come from `fallback`, so that a part of the
+        model which one window misses can come back in the next.
+        """
+        return self.m_step(statistics, rows)
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether the M-step needs only the statistics, and never reads the rows again."""
+        return True
+
+    def survey(self, rows: Rows | None) -> PyTree:
+        """Anything to measure once for a fit; it comes back as `rows.summary.survey`."""
+        return None
+
+    def project(self, rows: Rows) -> Self:
+        """The model from which a fit sets out: this one, brought within its constraints."""
+        return self
+
+    def health(self, statistics: PyTree, rows: Rows) -> Health:
+        return Health(jnp.zeros(0, bool), jnp.array(False))
+
+    def read(self, data: Any, name: str) -> PyTree:
+        """The user's data as arrays with one leading row axis."""
+        return jax.tree.map(
+            lambda leaf: as_numbers(leaf, name), data, is_leaf=lambda node: isinstance(node, list)
+        )
+
+    def check_shapes(self, values: PyTree) -> None:
+        """Raise if the shapes of the model, or of `values` if given, are wrong."""
+
+    def faults(self) -> Faults:
+        """What is wrong with the parameters, beyond not being finite."""
+        return {}
+
+    def supports(self, values: PyTree) -> PyTree:
+        """For each cell, whether the model can score it."""
+        return jax.tree.map(jnp.isfinite, values)
+
+    def clusters(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Centres and spreads by column, for models to which rounded data would matter."""
+        return []
+
+    @property
+    def least_data(self) -> int:
+        """The fewest rows to which the model can be fitted."""
+        return 1

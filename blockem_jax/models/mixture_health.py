@@ -1,0 +1,69 @@
+"""Telling a component that a floor holds up from one that is a spike on a few rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PyTree, UInt32
+
+from blockem_jax.data.tiles import fold
+from blockem_jax.models.base import Health
+from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
+from blockem_jax.models.mixture_update import Update
+from blockem_jax.numerics.control import when
+
+# A handful is this many distinct rows beyond the fewest that determine a component.
+_SPARE_ROWS = 3
+
+
+def diagnose(update: Update) -> Health:
+    collapsed, suspect = _floored(update)
+    spiked = when(
+        jnp.any(suspect), lambda: jnp.any(suspect & _on_a_handful(update)), jnp.array(False)
+    )
+    return Health(collapsed, spiked)
+
+
+@jax.jit
+def _floored(update: Update) -> tuple[Array, Array]:
+    """Which components need a floor, and which need it in more directions than the data does."""
+    directions = [
+        group.floored_directions(update.evidence(number))
+        for number, group in enumerate(update.model.groups)
+    ]
+    alive = update.statistics.counts >= update.rows.summary.lightest / 2
+    return (
+        alive & jnp.concatenate([own > 0 for own, _ in directions]),
+        alive & jnp.concatenate([own > whole for own, whole in directions]),
+    )
+
+
+@jax.jit
+def _on_a_handful(update: Update) -> Array:
+    groups = update.model.groups
+    sizes = [group.n_components for group in groups]
+    handful = np.repeat([group.least_rows + _SPARE_ROWS for group in groups], sizes)
+    buckets = 16 * int(handful.max())
+    kernels = careful_kernels(update.model.weights, groups)
+
+    def occupancy(values: PyTree, weights: Array) -> Int[Array, "components buckets"]:
+        labels = jnp.argmax(all_scores(kernels, values), axis=0)
+        table = jnp.zeros((len(handful), buckets), jnp.int32)
+        return table.at[labels, _row_hashes(values) % buckets].max((weights > 0).astype(jnp.int32))
+
+    occupied = fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
+    return jnp.sum(occupied, axis=1, dtype=jnp.int32) <= handful.astype(np.int32)
+
+
+def _row_hashes(values: PyTree) -> UInt32[Array, " tile"]:
+    words = jnp.concatenate(
+        [
+            jax.lax.bitcast_convert_type(jnp.where(leaf == 0, 0, leaf), jnp.uint32).reshape(
+                len(leaf), -1
+            )
+            for leaf in jax.tree.leaves(values)
+        ],
+        axis=1,
+    )
+    odd = np.random.default_rng(0).integers(2**32, size=(2, 1, words.shape[1]), dtype=np.uint32) | 1
+    words = (words ^ (words >> 16)) * odd[0]
+    return jnp.sum((words ^ (words >> 15)) * odd[1], axis=1, dtype=jnp.uint32) >> 8

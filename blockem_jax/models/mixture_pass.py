@@ -1,0 +1,141 @@
+"""The fused pass of a mixture: scores, normaliser, responsibilities and statistics, by tile."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.families.base import Family
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.models.base import Expectation
+from blockem_jax.numerics.control import lane_max
+from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
+
+T = TypeVar("T")
+PerRow = Float[Array, " tile"]
+
+# So few rows are quick on any kernel, and compiling only one saves more than the other could.
+_FEWEST_FAST_ROWS = 1024
+
+
+class MixtureStatistics(NamedTuple):
+    counts: PerComponent  # each component's total responsibility
+    groups: tuple[PyTree, ...]  # one entry for each stack of components
+
+
+def split(values: Array, groups: Sequence[Family]) -> list[Array]:
+    """Cut an array with one leading entry for each component into one part for each stack."""
+    return jnp.split(values, np.cumsum([group.n_components for group in groups])[:-1])
+
+
+def careful_kernels(weights: PerComponent, groups: Sequence[Family]) -> list[Kernel]:
+    log_weights = split(safe_log(weights), groups)
+    return [group.kernel(own) for group, own in zip(groups, log_weights, strict=True)]
+
+
+def with_kernels(
+    weights: PerComponent, groups: Sequence[Family], rows: Rows, run: Callable[[list[Kernel]], T]
+) -> T:
+    """`run` on the fastest kernels that are accurate for the components of positive weight."""
+
+    def carefully() -> T:
+        return run(careful_kernels(weights, groups))
+
+    if rows.summary.n_rows < _FEWEST_FAST_ROWS:
+        return carefully()
+    kernels: list[Kernel] = []
+    doubtful = []
+    parts = zip(groups, split(weights, groups), rows.summary.survey, strict=True)
+    for group, own, survey in parts:
+        fast = group.fast_kernel(safe_log(own), survey)
+        kernels.append(group.kernel(safe_log(own)) if fast is None else fast)
+        if fast is not None:
+            doubtful.append(~fast.accurate & (own > 0))
+    if not doubtful:
+        return run(kernels)
+    return jax.lax.cond(
+        lane_max(jnp.any(jnp.concatenate(doubtful))), carefully, lambda: run(kernels)
+    )
+
+
+def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
+    """Numbers held for each row by a pass over that many components of each kernel."""
+    return sum(
+        kernel.width[0] + size * kernel.width[1]
+        for kernel, size in zip(kernels, sizes, strict=True)
+    )
+
+
+def all_scores(kernels: Sequence[Kernel], values: PyTree) -> Scores:
+    return jnp.concatenate([kernel.scores(kernel.features(values)) for kernel in kernels])
+
+
+def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, PerRow]:
+    """Responsibilities times `weights`, and the log normaliser: -inf for an impossible row."""
+    peak = jax.lax.stop_gradient(jnp.max(scores, axis=0))
+    possible = peak > jnp.finfo(scores.dtype).min / 4
+    masses = jnp.exp(scores - jnp.where(possible, peak, 0)[None])
+    total = jnp.where(possible, jnp.sum(masses, axis=0), 1)
+    return masses * (weights / total)[None], jnp.where(possible, peak + jnp.log(total), -jnp.inf)
+
+
+def collect(kernels: Sequence[Kernel], sums: Sequence[PyTree]) -> MixtureStatistics:
+    counts, groups = zip(
+        *(kernel.statistics(own) for kernel, own in zip(kernels, sums, strict=True)), strict=True
+    )
+    return MixtureStatistics(jnp.concatenate(counts), groups)
+
+
+def pass_rounding(
+    weights: PerComponent, groups: Sequence[Family], kernels: Sequence[Kernel]
+) -> Float[Array, ""]:
+    parts = zip(split(weights, groups), kernels, strict=True)
+    return sum(
+        (
+            jnp.sum(weighted(own, jnp.asarray(kernel.rounding(), own.dtype)))
+            for own, kernel in parts
+        ),
+        jnp.asarray(epsilon(weights), weights.dtype),
+    )
+
+
+def tile_sums(
+    kernels: Sequence[Kernel], groups: Sequence[Family], values: PyTree, shares: Scores
+) -> list[PyTree]:
+    parts = zip(kernels, split(shares, groups), strict=True)
+    return [kernel.sums(kernel.features(values), own) for kernel, own in parts]
+
+
+def sweep(
+    weights: PerComponent,
+    groups: Sequence[Family],
+    rows: Rows,
+    keep_normaliser: bool = False,
+    assign: Callable[[Tile, Scores], Scores] | None = None,
+    beside: PyTree = None,
+) -> tuple[Expectation, Float[Array, " rows"] | None]:
+    """One pass over the rows, and each row's log normaliser if asked for.
+
+    `assign` may replace the weighted responsibilities, using the row-aligned arrays `beside`.
+    """
+
+    def run(kernels: list[Kernel]) -> tuple[Expectation, Array | None]:
+        def body(tile: Tile) -> TileOutput:
+            shares, normaliser = normalise(all_scores(kernels, tile.values), tile.weights)
+            if assign is not None:
+                shares = assign(tile, shares)
+            sums = tile_sums(kernels, groups, tile.values, shares)
+            total = jnp.sum(weighted(tile.weights, normaliser))
+            return TileOutput((sums, total), normaliser if keep_normaliser else None)
+
+        width = pass_width(kernels, [group.n_components for group in groups])
+        (sums, total), normaliser, _ = scan_tiles(body, rows, width, beside)
+        rounding = pass_rounding(weights, groups, kernels)
+        return Expectation(collect(kernels, sums), total, rounding), normaliser
+
+    return with_kernels(weights, groups, rows, run)

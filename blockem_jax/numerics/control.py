@@ -1,0 +1,79 @@
+"""Branching and selection that stay cheap under `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree, Shaped
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def lane_max(value: Shaped[Array, ""]) -> Shaped[Array, ""]:
+    """The largest `value` over all `vmap` lanes; for a boolean, whether any lane has it.
+
+    A `cond` on a batched predicate runs both branches. On this one it runs only one.
+    """
+    return value
+
+
+@lane_max.def_vmap
+def _lane_max_rule(_size: int, _batched: Any, value: Array) -> tuple[Array, bool]:
+    return lane_max(jnp.max(value, axis=0)), False
+
+
+def pad_axes(values: Array, like: Array) -> Array:
+    """`values` with trailing axes of length 1, to broadcast along the leading axes of `like`."""
+    return jnp.reshape(values, jnp.shape(values) + (1,) * (jnp.ndim(like) - jnp.ndim(values)))
+
+
+def choose(flag: Bool[Array, "..."], new: T, old: T) -> T:
+    """`new` where `flag` holds and `old` elsewhere, along the leading axes of every leaf."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(pad_axes(flag, a), a, b), new, old)
+
+
+def when(flag: Bool[Array, "..."], branch: Callable[[], T], otherwise: T) -> T:
+    """`choose(flag, branch(), otherwise)`, running `branch` only if some entry needs it."""
+    needed = lane_max(jnp.any(flag))
+
+    def chosen() -> T:
+        return choose(flag, branch(), otherwise)
+
+    if not is_traced(needed):
+        return chosen() if needed else otherwise
+    return jax.lax.cond(needed, chosen, lambda: otherwise)
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether a JAX transform hides the values of any leaf."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf)]
+    return jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in leaves], bool))
+
+
+def take(tree: T, index: Any) -> T:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def put(tree: T, index: Any, values: T) -> T:
+    """Write along the leading axis of every leaf. Indices past the end are dropped."""
+    return jax.tree.map(lambda leaf, new: leaf.at[index].set(new, mode="drop"), tree, values)
+
+
+def zeros_from(shapes: PyTree, *leading: int) -> PyTree:
+    """Zeros shaped like each leaf of `shapes`, behind the given leading axes."""
+    return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
+
+
+def replace(module: T, **fields: Any) -> T:
+    """A copy of an equinox module with some fields changed, without running `__init__`."""
+    changed = object.__new__(type(module))
+    vars(changed).update(vars(module), **fields)
+    return changed

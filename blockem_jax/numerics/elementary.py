@@ -1,0 +1,39 @@
+"""Elementwise functions that stay accurate, and differentiable, at their awkward points."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Real = Float[Array, "..."]
+
+
+def epsilon(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def safe_divide(numerator: Real, denominator: Real) -> Real:
+    """The quotient, or 0 where the denominator is 0."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def safe_log(values: Real) -> Real:
+    """The logarithm, with a gradient of 0 rather than NaN at 0."""
+    zero = values == 0
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, values)))
+
+
+def weighted(weights: Real, values: Real) -> Real:
+    """The product, in which 0 times infinity is 0."""
+    return weights * jnp.where(weights == 0, 0, values)
+
+
+def log_gap(new: Real, old: Real) -> Real:
+    """r - 1 - log(r) for r = new / old, with full relative accuracy as r nears 1.
+
+    Gains in Q are sums of such terms, so they stay visible far below the rounding of Q itself.
+    """
+    change = (new - old) / old
+    near = jnp.abs(change) < 0.01
+    small = jnp.where(near, change, 0)
+    series = small**2 * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small * (1 / 5 - small / 6))))
+    return jnp.where(near, series, change - (jnp.log(new) - jnp.log(old)))

@@ -1,0 +1,50 @@
+"""Every choice that depends on the platform: tile size, matrix precision, memory."""
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jaxtyping import Array, Float
+
+# Bytes of temporaries a tile may hold. A CPU wants them in cache; an accelerator wants few
+# launches.
+_CPU_TILE_BYTES = 3 * 2**20
+_ACCELERATOR_TILE_BYTES = 2**30
+_FEWEST_TILE_ROWS = 128
+_MOST_CPU_TILE_ROWS = 4096
+_MOST_ACCELERATOR_TILE_ROWS = 2**20
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def tile_rows(bytes_per_row: int) -> int:
+    """How many rows to process at once, given the temporaries that each row needs."""
+    budget, most = (
+        (_CPU_TILE_BYTES, _MOST_CPU_TILE_ROWS)
+        if on_cpu()
+        else (_ACCELERATOR_TILE_BYTES, _MOST_ACCELERATOR_TILE_ROWS)
+    )
+    return max(_FEWEST_TILE_ROWS, min(most, budget // max(bytes_per_row, 1)))
+
+
+def lanes_at_once(bytes_per_lane: int) -> int:
+    """How many restarts to batch, given the temporaries that each one needs."""
+    budget = 4 * _CPU_TILE_BYTES if on_cpu() else 4 * _ACCELERATOR_TILE_BYTES
+    return max(1, budget // max(bytes_per_lane, 1))
+
+
+def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+    """An `einsum` at full precision: GPUs would otherwise keep about three digits."""
+    return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def require_memory(needed_bytes: int, what: str, instead: str) -> None:
+    """Refuse a request that cannot fit on the default device."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = limit or psutil.virtual_memory().total
+    if needed_bytes > limit:
+        raise ValueError(
+            f"{what} needs about {needed_bytes / 2**30:,.0f} GiB, but the device has "
+            f"{limit / 2**30:,.0f} GiB. {instead}"
+        )

@@ -1,0 +1,78 @@
+"""Batched operations on small symmetric matrices."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from blockem_jax.numerics.hardware import product
+
+Matrix = Float[Array, "*batch dim dim"]
+Vector = Float[Array, "*batch dim"]
+
+# Up to this size, a library call for each matrix costs more than its arithmetic.
+SMALL = 6
+
+
+def matmul(a: Float[Array, "*batch i j"], b: Float[Array, "*batch j k"]) -> Array:
+    if a.shape[-1] <= SMALL:
+        return jnp.sum(a[..., :, :, None] * b[..., None, :, :], axis=-2)
+    return product("...ij,...jk->...ik", a, b)
+
+
+def matvec(matrix: Matrix, vector: Vector) -> Vector:
+    return jnp.sum(matrix * vector[..., None, :], axis=-1)
+
+
+def sandwich(outside: Matrix, inside: Matrix) -> Matrix:
+    """outside @ inside @ outside.T"""
+    return matmul(matmul(outside, inside), outside.mT)
+
+
+def outer(vector: Vector) -> Matrix:
+    return vector[..., :, None] * vector[..., None, :]
+
+
+def diagonal(matrix: Matrix) -> Vector:
+    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def diagonal_matrix(vector: Vector) -> Matrix:
+    size = vector.shape[-1]
+    on_diagonal = jnp.broadcast_to(jnp.eye(size, dtype=bool), (*vector.shape, size))
+    return jnp.where(on_diagonal, vector[..., None], 0)
+
+
+def symmetrise(matrix: Matrix) -> Matrix:
+    return (matrix + matrix.mT) / 2
+
+
+def from_spectrum(values: Vector, vectors: Matrix) -> Matrix:
+    return matmul(vectors * values[..., None, :], vectors.mT)
+
+
+def factor(matrix: Matrix) -> tuple[Matrix, Matrix]:
+    """The lower Cholesky factor and its inverse; not finite unless positive definite."""
+    identity = diagonal_matrix(jnp.ones_like(matrix[..., 0]))
+    if matrix.shape[-1] > SMALL:
+        root = jnp.linalg.cholesky(matrix)
+        return root, jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
+    position = jax.lax.broadcasted_iota(jnp.int32, matrix.shape[:-1], matrix.ndim - 2)
+
+    def eliminate(
+        left: tuple[Matrix, Matrix], pivot: Array
+    ) -> tuple[tuple[Matrix, Matrix], tuple[Vector, Vector]]:
+        rest, inverse = left
+        scale = jnp.sqrt(rest[..., pivot, pivot])[..., None]
+        column = jnp.where(position >= pivot, rest[..., pivot, :] / scale, 0)
+        row = inverse[..., pivot, :] / scale
+        inverse = inverse - column[..., :, None] * row[..., None, :]
+        return (rest - outer(column), inverse), (column, row)
+
+    pivots = jnp.arange(matrix.shape[-1], dtype=jnp.int32)
+    _, (columns, rows) = jax.lax.scan(eliminate, (symmetrise(matrix), identity), pivots)
+    return jnp.moveaxis(columns, 0, -1), jnp.moveaxis(rows, 0, -2)
+
+
+def is_positive_definite(matrix: Matrix) -> Array:
+    root, _ = factor(jax.lax.stop_gradient(matrix))
+    return jnp.all(diagonal(root) > 0, axis=-1)

@@ -1,0 +1,63 @@
+"""The two operations that tiles, windows and shards need from statistics."""
+
+import abc
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from blockem_jax.numerics.control import take
+
+T = TypeVar("T")
+
+
+class Statistics(eqx.Module):
+    """Base class for statistics that do not simply add, such as a mean.
+
+    Plain sums need no class: any pytree of arrays is merged by addition. An instance whose
+    leaves are all 0 must stand for no rows.
+    """
+
+    @abc.abstractmethod
+    def merge(self, other: Self) -> Self:
+        """The statistics of both sets of rows together."""
+
+    @abc.abstractmethod
+    def scale(self, factor: ArrayLike) -> Self:
+        """The statistics of the same rows with every weight multiplied by `factor`."""
+
+
+def _has_own_rules(node: Any) -> bool:
+    return isinstance(node, Statistics)
+
+
+def merge(first: T, second: T) -> T:
+    return jax.tree.map(
+        lambda a, b: a.merge(b) if _has_own_rules(a) else a + b,
+        first,
+        second,
+        is_leaf=_has_own_rules,
+    )
+
+
+def scale(statistics: T, factor: ArrayLike) -> T:
+    return jax.tree.map(
+        lambda node: node.scale(factor) if _has_own_rules(node) else node * factor,
+        statistics,
+        is_leaf=_has_own_rules,
+    )
+
+
+def merge_stacked(stack: T) -> T:
+    """Merge along the leading axis, pairwise so that rounding does not build up."""
+    size = jax.tree.leaves(stack)[0].shape[0]
+    width = 1 << (size - 1).bit_length()
+    stack = jax.tree.map(
+        lambda leaf: jnp.pad(leaf, [(0, width - size)] + [(0, 0)] * (leaf.ndim - 1)), stack
+    )
+    while width > 1:
+        width //= 2
+        stack = jax.vmap(merge)(take(stack, slice(width)), take(stack, slice(width, None)))
+    return take(stack, 0)

@@ -1,0 +1,1 @@
+"""Solvers, which propose the next model."""

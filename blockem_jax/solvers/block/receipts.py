@@ -1,0 +1,100 @@
+"""Block EM's account of a round. In a history, each field is stacked over rounds."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from blockem_jax.families.kernel import PerComponent
+from blockem_jax.models.base import Scalar
+from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.block.schedule import Count, Ledger, Mask, Plan
+
+
+class Work(eqx.Module):
+    """Columns (one component over all rows) actually computed, padding included."""
+
+    density_columns: Scalar
+    responsibility_columns: Scalar
+    # What the round would have cost with no padding, no redone rows and no unplanned full pass.
+    expected_columns: Scalar
+    # Scores that the row normaliser stood in for.
+    reused_columns: Scalar
+    expected_reused_columns: Scalar
+    logspace_rows: Count
+    incremental_normalizer: Flag
+    normalizer_audit_max_abs_error: Scalar  # 0 in rounds without an audit
+
+
+class BlockReceipt(eqx.Module):
+    active: Mask
+    n_active: Count
+    n_frozen: Count
+    n_zero_weight: Count
+    n_dormant: Count
+    n_scheduled_inactive: Count
+    block_gains: PerComponent  # measured this round; 0 for inactive blocks
+    measured_q_gain: Scalar  # their sum
+    certified_q_gain: Scalar  # with the inactive weights' term; 0 if it certified nothing
+    budget_fraction: Scalar
+    eligible_cost: Scalar
+    selected_cost: Scalar
+    forced_cost: Scalar
+    full_refresh: Flag
+    degenerate_round: Flag
+    schedule_reused: Flag
+    escape_attempted: Flag
+    work: Work
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        ledger: Ledger,
+        weights: PerComponent,
+        costs: PerComponent,
+        fraction: ArrayLike,
+        block_gains: PerComponent,
+        q_gain: Scalar,
+        work: Work,
+    ) -> "BlockReceipt":
+        def count(mask: Mask) -> Count:
+            return jnp.sum(mask, dtype=jnp.int32)
+
+        def cost(mask: Mask) -> Scalar:
+            return jnp.sum(jnp.where(mask, costs, 0))
+
+        return cls(
+            active=plan.active,
+            n_active=count(plan.active),
+            n_frozen=count(ledger.frozen & (weights > 0)),
+            n_zero_weight=count(weights == 0),
+            n_dormant=count(plan.dormant),
+            n_scheduled_inactive=count(plan.eligible & ~plan.active),
+            block_gains=block_gains,
+            measured_q_gain=jnp.sum(block_gains),
+            certified_q_gain=jnp.where(jnp.isfinite(q_gain) & (q_gain > 0), q_gain, 0),
+            budget_fraction=jnp.asarray(fraction, costs.dtype),
+            eligible_cost=cost(plan.eligible),
+            selected_cost=cost(plan.active),
+            forced_cost=cost(plan.forced),
+            full_refresh=plan.refresh,
+            degenerate_round=plan.degenerate,
+            schedule_reused=plan.reused,
+            escape_attempted=plan.escape,
+            work=work,
+        )
+
+    @property
+    def active_fraction(self) -> Array:
+        return jnp.mean(self.active, axis=-1, dtype=self.selected_cost.dtype)
+
+    @property
+    def failures(self) -> dict[str, Array]:
+        """For each assumption that links the budget to saved work, the rounds that broke it."""
+        allowed = jnp.maximum(self.budget_fraction * self.eligible_cost, self.forced_cost)
+        budgeted = ~(self.full_refresh | self.degenerate_round | self.escape_attempted)
+        return {
+            "over_budget": budgeted & (self.selected_cost > allowed * (1 + 1e-5)),
+            "extra_density_columns": self.work.density_columns > self.work.expected_columns,
+            "fewer_reused_scores": self.work.reused_columns < self.work.expected_reused_columns,
+        }

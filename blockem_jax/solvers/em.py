@@ -1,0 +1,96 @@
+"""Full generalized EM."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel
+from blockem_jax.models.preparing import cast, is_sound
+from blockem_jax.numerics.control import all_finite, choose, take
+from blockem_jax.solvers.base import Flag, Proof, Report, Solver, State, measure_q_gain
+
+Selector = Callable[[Any, PyTree, Rows], Any]
+
+
+class EM(Solver):
+    """One textbook iteration a round: an M-step, then one pass that scores it.
+
+    A `selector(model, statistics, rows)` replaces the model's own M-step. It returns a
+    candidate, a pair `(candidate, available)`, a list of either, or None for "unavailable".
+    In "exact" mode the candidate with the highest Q is taken, and in "generalized" mode the
+    first whose Q is no lower than the current model's. If none qualifies, the fit stops with
+    `NO_UPDATE`.
+    """
+
+    mode: str = eqx.field(static=True)
+    selector: Selector | None
+    always_exact: ClassVar[bool] = True
+
+    def __init__(
+        self, mode: Literal["exact", "generalized"] = "exact", selector: Selector | None = None
+    ) -> None:
+        if mode not in ("exact", "generalized"):
+            raise ValueError(f"mode must be 'exact' or 'generalized', not {mode!r}.")
+        if selector is not None and not callable(selector):
+            raise TypeError(f"selector must be a function, not {selector!r}.")
+        is_plain = selector is not None and jax.tree_util.all_leaves([selector])
+        self.mode = mode
+        self.selector = jax.tree_util.Partial(selector) if selector and is_plain else selector
+
+    def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
+        return State.of(model, model.expect(rows), rows)
+
+    def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
+        if self.selector is None:
+            candidate = state.model.m_step(state.statistics, rows)
+            report = report_on(candidate, state, rows)
+        else:
+            candidate, report = self._select(self.selector, state, rows)
+        return State.of(candidate, candidate.expect(rows), rows), report
+
+    def _select(self, selector: Selector, state: State, rows: Rows) -> tuple[Any, Report]:
+        answer = selector(state.model, state.statistics, rows)
+        answers = (answer or [None]) if isinstance(answer, list) else [answer]
+        judged = []
+        for candidate, available in (_read_offer(one, state.model, rows) for one in answers):
+            report = report_on(candidate, state, rows)._replace(available=available)
+            # Off the parameter space Q means nothing, however high it comes out.
+            outside = all_finite(candidate) & ~is_sound(candidate)
+            judged.append(
+                (candidate, report._replace(q_gain=jnp.where(outside, -jnp.inf, report.q_gain)))
+            )
+        candidates, reports = jax.tree.map(lambda *leaves: jnp.stack(leaves), *judged)
+        admissible = reports.available & jnp.isfinite(reports.q_gain)
+        rank = jnp.where(admissible, reports.q_gain, -jnp.inf)
+        chosen = jnp.where(jnp.any(admissible), jnp.argmax(rank), jnp.argmax(reports.available))
+        if self.mode == "generalized":
+            rises = rank >= -reports.progress_rounding
+            chosen = choose(jnp.any(rises), jnp.argmax(rises), chosen)
+        return take((candidates, reports), chosen)
+
+
+def report_on(candidate: LatentModel, state: State, rows: Rows) -> Report:
+    gain, size = state.model.q_gain(candidate, state.statistics, rows)
+    return measure_q_gain(state, gain, size, rows, Proof.Q_AND_OBJECTIVE)
+
+
+def _read_offer(offer: Any, model: LatentModel, rows: Rows) -> tuple[LatentModel, Flag]:
+    if offer is None:
+        return model, jnp.array(False)
+    candidate, available = offer if isinstance(offer, tuple) else (offer, True)
+
+    def layout(tree: PyTree) -> tuple[Any, list[tuple[int, ...]]]:
+        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+    if layout(candidate) != layout(model):
+        raise TypeError(
+            "The selector must return a model with the structure and shapes of the one it was "
+            f"given, {model}, but returned {candidate}."
+        )
+    flag: Array = jnp.asarray(available, bool)
+    return cast(candidate, rows.dtype), flag
