@@ -11,7 +11,6 @@ from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.preparing import cast, prepare, refuse_model
-
 from blockem_jax.numerics.control import replace
 
 Model = TypeVar("Model", bound=LatentModel)

@@ -1,5 +1,7 @@
 """Every choice that depends on the platform: tile size, matrix precision, memory."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import psutil
@@ -9,6 +11,7 @@ from jaxtyping import Array, Float
 # launches.
 _CPU_TILE_BYTES = 3 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**30
+_CPU_SLICES = 8
 _FEWEST_TILE_ROWS = 128
 _MOST_CPU_TILE_ROWS = 4096
 _MOST_ACCELERATOR_TILE_ROWS = 2**20
@@ -37,6 +40,24 @@ def lanes_at_once(bytes_per_lane: int) -> int:
 def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
     """An `einsum` at full precision: GPUs would otherwise keep about three digits."""
     return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def sum_over_tile(
+    term: Callable[..., Float[Array, "... tile"]], *inputs: Float[Array, "... tile"]
+) -> Float[Array, "..."]:
+    """The sum of the elementwise `term(*inputs)` over the last axis, without storing it whole."""
+    length = inputs[0].shape[-1] // _CPU_SLICES
+    if not on_cpu() or length < _CPU_SLICES:
+        return jnp.sum(term(*inputs), axis=-1)
+    # XLA's CPU back end vectorises a sum of slices, but not a reduction fused with its input.
+    inputs = jax.lax.optimization_barrier(inputs)
+    slices = [
+        term(*(a[..., n * length : (n + 1) * length] for a in inputs)) for n in range(_CPU_SLICES)
+    ]
+    total = product("...t,t->...", sum(slices[1:], slices[0]), jnp.ones(length, inputs[0].dtype))
+    if inputs[0].shape[-1] % _CPU_SLICES == 0:
+        return total
+    return total + jnp.sum(term(*(a[..., _CPU_SLICES * length :] for a in inputs)), axis=-1)
 
 
 def require_memory(needed_bytes: int, what: str, instead: str) -> None:

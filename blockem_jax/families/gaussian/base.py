@@ -14,13 +14,12 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Family, Faults
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.survey import Survey, overall_moments
+from blockem_jax.families.gaussian.terms import ByColumn
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.hardware import product
 from blockem_jax.numerics.merging import merge_stacked
-
-ByColumn = Float[Array, "components dim"]
 
 
 class AbstractGaussian(Family):

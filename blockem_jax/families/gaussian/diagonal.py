@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.families.base import Evidence
-from blockem_jax.families.gaussian.base import AbstractGaussian, ByColumn, read_parameters
-from blockem_jax.families.gaussian.kernels import CentredDiagonal, FastDiagonal, log_peak
+from blockem_jax.families.gaussian.base import AbstractGaussian, read_parameters
+from blockem_jax.families.gaussian.centred import CentredDiagonal
+from blockem_jax.families.gaussian.fast import FastDiagonal
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.survey import Survey
+from blockem_jax.families.gaussian.terms import ByColumn, log_peak
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import log_gap

@@ -4,12 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from blockem_jax.families.gaussian.terms import ByColumn, Matrices
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import when
 from blockem_jax.numerics.elementary import epsilon
-
-ByColumn = Float[Array, "components dim"]
-Matrices = Float[Array, "components dim dim"]
 
 # A direction that has just gone flat gets this many times the least eigenvalue, which leaves
 # the other variances room to grow, but never more than _WIDEST times.

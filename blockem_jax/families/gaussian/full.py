@@ -9,10 +9,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Faults
 from blockem_jax.families.gaussian import floors
-from blockem_jax.families.gaussian.base import AbstractGaussian, ByColumn, read_parameters
-from blockem_jax.families.gaussian.kernels import CentredFull, FastFull, Matrices, log_peak
+from blockem_jax.families.gaussian.base import AbstractGaussian, read_parameters
+from blockem_jax.families.gaussian.centred import CentredFull
+from blockem_jax.families.gaussian.fast import FastFull
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.survey import Survey
+from blockem_jax.families.gaussian.terms import ByColumn, Matrices, log_peak
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics import hardware, linalg
 from blockem_jax.numerics.control import choose, replace, when

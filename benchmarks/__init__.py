@@ -1,0 +1,1 @@
+"""Benchmarks beside other libraries. Run them with `make bench`."""

@@ -1,0 +1,37 @@
+"""Run some or all of the benchmarks, and print Markdown tables."""
+
+import argparse
+import importlib.metadata
+import os
+
+import numpy as np
+
+from benchmarks import memory, peers, restarts, rounds
+
+BENCHMARKS = {
+    "rounds": rounds.standard,
+    "neighbours": rounds.neighbours,
+    "restarts": restarts.run,
+    "memory": memory.run,
+}
+ON_REQUEST = {"large": rounds.large}
+
+
+def main():
+    known = BENCHMARKS | ON_REQUEST
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}")
+    parser.add_argument("--seed", type=int, help="fresh each time by default")
+    parser.add_argument("--limit", type=float, default=60, help="seconds for each process")
+    parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
+    seed = int.from_bytes(os.urandom(3)) if options.seed is None else options.seed
+    print(f"Seed {seed}, JAX {importlib.metadata.version('jax')}, {os.cpu_count()} CPU cores.")
+    for name in options.names or BENCHMARKS:
+        known[name](np.random.default_rng(seed), options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Each library's public fit, from a given start and for a given number of rounds.
+
+An adapter takes a problem and returns `run(rounds) -> Parameters`. Where there is a GPU, the
+libraries that can use it get the data there before the clock starts.
+"""
+
+import importlib.util
+import logging
+import warnings
+
+import numpy as np
+
+from benchmarks.problems import Parameters
+
+
+def to_mixture(start):
+    import blockem_jax as bem
+
+    family = bem.Gaussian if start.full else bem.DiagonalGaussian
+    return bem.Mixture(start.weights, family(start.means, start.covariances))
+
+
+def from_mixture(model):
+    parts = model.components
+    spread = parts.covariance if hasattr(parts, "covariance") else parts.variance
+    return Parameters(*map(np.asarray, (model.weights, parts.mean, spread)))
+
+
+def jax_data(x):
+    import jax
+
+    return x if jax.default_backend() == "cpu" else jax.device_put(x)
+
+
+def torch_data(*arrays):
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    return [torch.tensor(array, device=device) for array in arrays]
+
+
+def blockem(problem):
+    import blockem_jax as bem
+
+    x, start = jax_data(problem.x), to_mixture(problem.start)
+    return lambda rounds: from_mixture(
+        bem.fit(start, x, bem.EM(), max_rounds=rounds, tol=None).model
+    )
+
+
+def sklearn_model(start, **options):
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.mixture import GaussianMixture
+
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    precisions = (
+        np.linalg.inv(np.float64(start.covariances)) if start.full else 1 / start.covariances
+    )
+    return GaussianMixture(
+        len(start.weights),
+        covariance_type="full" if start.full else "diag",
+        weights_init=start.weights / start.weights.sum(dtype=np.float64),
+        means_init=start.means,
+        precisions_init=precisions.astype(start.means.dtype),
+        **options,
+    )
+
+
+def sklearn(problem):
+    def run(rounds):
+        model = sklearn_model(problem.start, max_iter=rounds, tol=0).fit(problem.x)
+        return Parameters(model.weights_, model.means_, model.covariances_)
+
+    return run
+
+
+def gmmx(problem):
+    from gmmx import EMFitter, GaussianMixtureModelJax
+
+    x, (weights, means, covariances) = jax_data(problem.x), problem.start
+    kind = "full" if problem.start.full else "diag"
+    start = GaussianMixtureModelJax.from_squeezed(means, covariances, weights, kind)
+
+    def run(rounds):
+        model = EMFitter(max_iter=rounds, tol=0.0).fit(x=x, gmm=start).gmm
+        spread = np.reshape(model.covariances.values, covariances.shape)
+        return Parameters(np.ravel(model.weights), np.reshape(model.means, means.shape), spread)
+
+    return run
+
+
+def pomegranate(problem):
+    from pomegranate.distributions import Normal
+    from pomegranate.gmm import GeneralMixtureModel
+
+    (x,), kind = torch_data(problem.x), "full" if problem.start.full else "diag"
+
+    def run(rounds):
+        weights, means, covariances = torch_data(*problem.start)
+        parts = [
+            Normal(m, c, covariance_type=kind) for m, c in zip(means, covariances, strict=True)
+        ]
+        model = GeneralMixtureModel(parts, priors=weights, max_iter=rounds).to(x.device)
+        model.tol = -np.inf  # the constructor refuses a tolerance that never stops it
+        model.fit(x)
+        stacks = (np.stack([getattr(p, name).cpu() for p in parts]) for name in ("means", "covs"))
+        return Parameters(model.priors.cpu().numpy(), *stacks)
+
+    return run
+
+
+def torchgmm(problem):
+    """Its estimator takes no starting covariances, so this is that estimator's own last stage."""
+    import torch
+    from torchgmm.base.data import DataLoader, collate_tensor, dataset_from_tensors
+    from torchgmm.bayes import GaussianMixture
+    from torchgmm.bayes.gmm import GaussianMixtureModel, GaussianMixtureModelConfig
+    from torchgmm.bayes.gmm.lightning_module import GaussianMixtureLightningModule
+    from torchgmm.bayes.core import cholesky_precision
+
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    (x,), kind = torch_data(problem.x), "full" if problem.start.full else "diag"
+    weights, means, covariances = map(torch.tensor, problem.start)
+
+    def run(rounds):
+        model = GaussianMixtureModel(GaussianMixtureModelConfig(*means.shape, kind))
+        model.component_probs.copy_(weights)
+        model.means.copy_(means)
+        model.precisions_cholesky.copy_(cholesky_precision(covariances, kind))
+        module = GaussianMixtureLightningModule(model, convergence_tolerance=0.0)
+        module.configure_callbacks = list  # no early stopping
+        loader = DataLoader(dataset_from_tensors(x), batch_size=len(x), collate_fn=collate_tensor)
+        GaussianMixture().trainer(max_epochs=rounds, enable_progress_bar=False).fit(module, loader)
+        factor = model.precisions_cholesky.double()
+        spread = torch.linalg.inv(factor @ factor.mT) if kind == "full" else factor**-2
+        return Parameters(*(a.cpu().numpy() for a in (model.component_probs, model.means, spread)))
+
+    return run
+
+
+PEERS = {"sklearn": sklearn, "gmmx": gmmx, "pomegranate": pomegranate, "torchgmm": torchgmm}
+# These compile for a given number of rounds or shape, so their first call is not timed.
+COMPILED = (blockem, gmmx)
+
+
+def installed(names=PEERS):
+    return {name: PEERS[name] for name in names if importlib.util.find_spec(name)}

@@ -1,0 +1,94 @@
+"""Gaussian kernels that subtract each component's mean first, and so never cancel."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.terms import (
+    ByColumn,
+    Matrices,
+    Sums,
+    Values,
+    log_peak,
+    pairs,
+    score_error,
+    unpack,
+    with_ones,
+)
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.numerics import linalg
+from blockem_jax.numerics.hardware import product, sum_over_tile
+
+Columns = Float[Array, "dim tile"]
+
+# With more columns, one matrix product for each component beats summing every pair.
+_MOST_PAIRED_COLUMNS = 10
+
+
+class _Centred(Kernel):
+    mean: ByColumn
+    log_weights: PerComponent
+    full: ClassVar[bool]
+
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.mean.shape[-1]
+        return dim, 2 + dim
+
+    def features(self, values: Values) -> Columns:
+        return values.T
+
+    def _offsets(self, features: Columns) -> Float[Array, "components dim tile"]:
+        return features[None] - self.mean[:, :, None]
+
+    def sums(self, features: Columns, responsibilities: Scores) -> Sums:
+        first, second = pairs(len(features), self.full)
+        padded, origin = with_ones(features), jnp.pad(self.mean, ((0, 0), (1, 0)))[:, :, None]
+        if self.full and len(features) > _MOST_PAIRED_COLUMNS:
+            offsets = padded[None] - origin
+            return product("kit,kjt->kij", offsets * responsibilities[:, None], offsets)[
+                :, first, second
+            ]
+        left_origin, right_origin = origin[:, first], origin[:, second]
+        return sum_over_tile(
+            lambda shares, left, right: (
+                shares[:, None] * (left[None] - left_origin) * (right[None] - right_origin)
+            ),
+            responsibilities,
+            padded[first],
+            padded[second],
+        )
+
+    def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
+        moments = unpack(sums, self.mean.shape[1], self.full)
+        return moments.count, moments.shifted(self.mean)
+
+
+class CentredDiagonal(_Centred):
+    inverse_width: ByColumn
+    full: ClassVar[bool] = False
+
+    def scores(self, features: Columns) -> Scores:
+        whitened = self._offsets(features) * self.inverse_width[:, :, None]
+        peak = self.log_weights + log_peak(self.inverse_width)
+        return peak[:, None] - jnp.sum(whitened**2, axis=1) / 2
+
+    def rounding(self) -> PerComponent:
+        return score_error(self.mean, self.inverse_width**2, jnp.ones_like(self.mean))
+
+
+class CentredFull(_Centred):
+    whitener: Matrices
+    variance: ByColumn
+    full: ClassVar[bool] = True
+
+    def scores(self, features: Columns) -> Scores:
+        whitened = product("kij,kjt->kit", self.whitener, self._offsets(features))
+        peak = self.log_weights + log_peak(linalg.diagonal(self.whitener))
+        return peak[:, None] - jnp.sum(whitened**2, axis=1) / 2
+
+    def rounding(self) -> PerComponent:
+        precision = jnp.sum(self.whitener**2, axis=-2)
+        return score_error(self.mean, precision, self.variance * precision)

@@ -1,0 +1,108 @@
+"""Gaussian kernels that expand the square about one shared centre.
+
+That turns the pass into two matrix products a tile, but cancels when a component lies many of its
+own widths from the centre. Each kernel says for which components it is accurate.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.survey import Survey
+from blockem_jax.families.gaussian.terms import (
+    ByColumn,
+    Matrices,
+    Sums,
+    Values,
+    log_peak,
+    pairs,
+    score_error,
+    unpack,
+    with_ones,
+)
+from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
+from blockem_jax.numerics import linalg
+
+
+def _cancellation_limit(like: Array) -> float:
+    """Up to this factor, cancellation leaves variances 4 digits in float32 and 9 in float64."""
+    return 2.0**10 if like.dtype.itemsize == 4 else 2.0**20
+
+
+class FastDiagonal(LinearKernel):
+    @classmethod
+    def of(
+        cls, mean: ByColumn, variance: ByColumn, log_weights: PerComponent, survey: Survey
+    ) -> "FastDiagonal":
+        offset, precision = mean - survey.centre[None], 1 / variance
+        cancellation = offset**2 * precision
+        constant = log_peak(jnp.sqrt(precision)) - jnp.sum(cancellation, axis=1) / 2
+        natural = jnp.concatenate([constant[:, None], offset * precision, -precision / 2], axis=1)
+        return cls(
+            natural=with_log_weights(natural, log_weights),
+            accurate=jnp.all(cancellation <= _cancellation_limit(mean), axis=1),
+            error=score_error(mean, precision, 1 + cancellation),
+            survey=survey,
+        )
+
+    def features(self, values: Values) -> Float[Array, "features tile"]:
+        centred = (values - self.survey.centre[None]).T
+        return jnp.concatenate([jnp.ones_like(centred[:1]), centred, centred**2])
+
+    def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
+        moments = unpack(sums, len(self.survey.centre), full=False)
+        return moments.count, moments.shifted(self.survey.centre[None])
+
+
+class FastFull(LinearKernel):
+    """Works in the survey's whitened frame, where correlated columns cancel far less."""
+
+    mean: ByColumn
+    offset: ByColumn
+
+    @classmethod
+    def of(
+        cls, mean: ByColumn, covariance: Matrices, log_weights: PerComponent, survey: Survey
+    ) -> "FastFull":
+        assert survey.root is not None and survey.whitener is not None
+        root, whitener = linalg.factor(covariance)
+        plain_offset = mean - survey.centre[None]
+        offset = linalg.matvec(survey.whitener[None], plain_offset)
+        framed = linalg.matmul(whitener, survey.root[None])
+        affine = jnp.concatenate([-linalg.matvec(framed, offset)[..., None], framed], axis=-1)
+        quadratic = linalg.matmul(affine.mT, affine)
+        first, second = pairs(mean.shape[1], full=True)
+        halves = jnp.asarray(np.where(first == second, 0.5, 1.0), mean.dtype)
+        natural = -quadratic[:, first, second] * halves[None]
+        natural = natural.at[:, 0].add(log_peak(linalg.diagonal(whitener)))
+
+        variance = jnp.sum(linalg.matmul(survey.whitener[None], root) ** 2, axis=-1)
+        cancellation = (offset**2 + variance) * linalg.diagonal(quadratic)[:, 1:]
+        precision = jnp.sum(whitener**2, axis=-2)
+        # Entering the frame rounds the rows as well, but only to first order.
+        entering = jnp.abs(plain_offset) * jnp.sqrt(precision)
+        conditioning = linalg.diagonal(covariance) * precision
+        return cls(
+            natural=with_log_weights(natural, log_weights),
+            accurate=jnp.all(cancellation + entering <= _cancellation_limit(mean), axis=1),
+            error=score_error(mean, precision, cancellation + conditioning),
+            mean=mean,
+            offset=offset,
+            survey=survey,
+        )
+
+    def features(self, values: Values) -> Float[Array, "features tile"]:
+        assert self.survey.whitener is not None
+        framed = linalg.matmul(self.survey.whitener, (values - self.survey.centre[None]).T)
+        padded = with_ones(framed)
+        first, second = pairs(len(framed), full=True)
+        return padded[first] * padded[second]
+
+    def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
+        assert self.survey.root is not None
+        framed = unpack(sums, self.mean.shape[1], full=True)
+        root = self.survey.root[None]
+        mean = self.mean + linalg.matvec(root, framed.mean - self.offset)
+        scatter = linalg.symmetrise(linalg.sandwich(root, framed.scatter))
+        return framed.count, Moments(framed.count, mean, scatter)
