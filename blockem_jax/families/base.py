@@ -52,6 +52,7 @@ class Family(eqx.Module):
 
     # Whether the family measures all columns in one unit, so that a start should not rescale them.
     shares_units: ClassVar[bool] = False
+    extrapolates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def log_prob(self, row: PyTree) -> Float[Array, ""]:
@@ -102,6 +103,14 @@ class Family(eqx.Module):
     def informative(self, values: PyTree) -> PyTree:
         """`values` without any part that adds the same huge term to every component's score."""
         return values
+
+    # Extrapolation: see the methods of the same names on `LatentModel`
+
+    def whiten(self, change: Self) -> PyTree:
+        return change
+
+    def moved(self, change: Self, survey: PyTree) -> Self:
+        return jax.tree.map(lambda a, b: a + b if eqx.is_inexact_array(a) else a, self, change)
 
     # Sizes
 

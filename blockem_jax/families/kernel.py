@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
 from blockem_jax.numerics.control import replace, take
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.hardware import inner_products, product
 
 Scores = Float[Array, "components tile"]
 PerComponent = Float[Array, " components"]
@@ -70,7 +70,7 @@ class LinearKernel(Kernel):
     def sums(
         self, features: Float[Array, "features tile"], responsibilities: Scores
     ) -> Float[Array, "components features"]:
-        return product("kt,ft->kf", responsibilities, features)
+        return inner_products(responsibilities, features)
 
     def rounding(self) -> PerComponent:
         return self.error

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
@@ -47,7 +46,7 @@ def begin(solver: Solver, model: LatentModel, rows: Rows, tol: ArrayLike, key: P
         ],
         Status.MAX_ROUNDS,
     )
-    zero, trend = jnp.int32(0), stopping.Trend.empty(state.objective)
+    zero, trend = jnp.int32(0), stopping.Trend.empty(state)
     return Run(state, gate.Audit.of(state), trend, status, zero, zero, jnp.asarray(tol, rows.dtype))
 
 
@@ -59,8 +58,7 @@ def one_round(solver: Solver, run: Run, rows: Rows) -> tuple[Run, History]:
     accepted = is_accepted(verdict) & run.going
     state = choose(accepted, proposed, solver.recover(run.state, proposed))
 
-    move = stopping.squared_move(run.state.model, proposed.model, run.tol)
-    trend, converged = stopping.follow(run.trend, report, move, run.tol, limits)
+    trend, converged = stopping.follow(run.trend, run.state, proposed, report, run.tol, limits)
     trend = choose(accepted, trend, run.trend)
     rejections = jnp.where(accepted, 0, run.rejections + 1)
     status = jnp.where(
@@ -121,7 +119,7 @@ def _final_status(solver: Solver, run: Run, exact: State) -> Int[Array, ""]:
     )
 
 
-@eqx.filter_jit
+@jax.jit
 def _details(solver: Solver, state: State, rows: Rows) -> object:
     return solver.details(state, rows)
 

@@ -15,10 +15,24 @@ from jaxtyping import Array, Int
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.solvers.base import Flag, Limits, Proof, Report
+from blockem_jax.solvers.base import Flag, Limits, Proof, Report, State
 
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
+_SWEEPS_TO_SEE_JITTER = 12
+
+
+class Path(NamedTuple):
+    """Where the parameters were some sweeps ago, and the sum of their squared steps since."""
+
+    origin: list[Array]
+    travelled: list[Array]
+    sweeps: Int[Array, ""]
+
+    @classmethod
+    def setting_out(cls, model: Any) -> "Path":
+        origin = _parameters(model)
+        return cls(origin, [jnp.zeros_like(leaf) for leaf in origin], jnp.int32(0))
 
 
 class Trend(NamedTuple):
@@ -31,23 +45,37 @@ class Trend(NamedTuple):
     quiet_rounds: Int[Array, ""]
     quiet_sweep: Flag  # whether every round of this sweep gained under tol
     remaining: Scalar
+    path: Path
 
     @classmethod
-    def empty(cls, like: Scalar) -> "Trend":
-        zero, endless = jnp.zeros_like(like), jnp.full_like(like, jnp.inf)
-        return cls(zero, zero, zero, zero + 1, jnp.int32(0), jnp.array(True), endless)
+    def empty(cls, state: State) -> "Trend":
+        zero, path = jnp.zeros_like(state.objective), Path.setting_out(state.model)
+        return cls(zero, zero, zero, zero + 1, jnp.int32(0), jnp.array(True), zero + jnp.inf, path)
 
 
-def squared_move(old: Any, new: Any, like: Scalar) -> Scalar:
-    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    moves = [jnp.sum((b - a) ** 2) for a, b in pairs if eqx.is_inexact_array(a)]
-    return sum(moves, jnp.zeros_like(like))
+def _parameters(model: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(model) if eqx.is_inexact_array(leaf)]
+
+
+def _walk(path: Path, steps: list[Array], model: Any, ends_sweep: Flag) -> tuple[Path, Flag]:
+    """The path after a round, and whether no parameter has got anywhere along it."""
+    travelled = [total + step for total, step in zip(path.travelled, steps, strict=True)]
+    path = Path(path.origin, travelled, path.sweeps + ends_sweep.astype(jnp.int32))
+    parts = zip(_parameters(model), path.origin, travelled, strict=True)
+    aimless = jnp.array([jnp.all((now - then) ** 2 <= total) for now, then, total in parts])
+    long_enough = path.sweeps >= _SWEEPS_TO_SEE_JITTER
+    return choose(long_enough, Path.setting_out(model), path), long_enough & jnp.all(aimless)
 
 
 def follow(
-    trend: Trend, report: Report, move: Scalar, tol: Scalar, limits: Limits
+    trend: Trend, old: State, new: State, report: Report, tol: Scalar, limits: Limits
 ) -> tuple[Trend, Flag]:
     """The trend after an accepted round, and whether the fit has converged."""
+    ends = jnp.asarray(report.completes_sweep)
+    pairs = zip(_parameters(old.model), _parameters(new.model), strict=True)
+    steps = [(after - before) ** 2 for before, after in pairs]
+    move = sum((jnp.sum(step) for step in steps), jnp.zeros_like(tol))
+    path, aimless = _walk(trend.path, steps, new.model, ends)
     # Where rounding hides the gain, it still scales with the square of the step.
     visible = report.progress > 16 * report.progress_rounding
     guessed = jnp.minimum(trend.gain_per_move * move, 16 * report.progress_rounding)
@@ -57,6 +85,7 @@ def follow(
     )
     quiet = gain < tol
     ongoing = trend._replace(
+        path=path,
         gain_per_move=gain_per_move,
         this_sweep=trend.this_sweep + gain,
         quiet_rounds=jnp.where(quiet, trend.quiet_rounds + 1, 0),
@@ -80,6 +109,6 @@ def follow(
         remaining=remaining,
     )
     patient = ongoing.quiet_sweep & (ongoing.quiet_rounds >= limits.stall_patience)
-    at_fixed_point = (swept == 0) & (tol >= 0)
-    ends = jnp.asarray(report.completes_sweep)
+    # Parameters that only jitter in their last digits are as near a fixed point as the dtype allows.
+    at_fixed_point = ((swept == 0) | (aimless & (gain <= new.rounding))) & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))

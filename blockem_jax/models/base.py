@@ -41,6 +41,10 @@ class LatentModel(eqx.Module):
     # Whether integer data stays integer, rather than taking the fit's floating-point type.
     keeps_integers: ClassVar[bool] = True
 
+    def __getattribute__(self, name: str) -> Any:
+        # Equinox's own bound methods hash their arrays, which `jax.jit(model.predict)` cannot do.
+        return object.__getattribute__(self, name)
+
     @abc.abstractmethod
     def e_step(
         self, values: PyTree, weights: Float[Array, " tile"]
@@ -87,6 +91,22 @@ class LatentModel(eqx.Module):
         model which one window misses can come back in the next.
         """
         return self.m_step(statistics, rows)
+
+    def whiten(self, change: Self) -> PyTree:
+        """A small `change` of the parameters, in units that make all of them comparable.
+
+        Half its squared norm should be about the KL divergence that it causes for one row.
+        """
+        return change
+
+    def moved(self, change: Self, rows: Rows) -> Self:
+        """This model plus `change`, bent if need be so as to stay in the parameter space."""
+        return jax.tree.map(lambda a, b: a + b if eqx.is_inexact_array(a) else a, self, change)
+
+    @property
+    def extrapolates(self) -> bool:
+        """Whether `whiten` and `moved` can be trusted, so that the default solver may use them."""
+        return False
 
     @property
     def has_statistics(self) -> bool:

@@ -21,8 +21,8 @@ from blockem_jax.models.mixture_health import diagnose
 from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores, normalise, split
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.preparing import refuse_model, score_rows
-from blockem_jax.numerics.control import choose, replace
-from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
+from blockem_jax.numerics.control import choose, pad_axes, replace
+from blockem_jax.numerics.elementary import epsilon, grown, safe_divide, safe_log, weighted
 
 # Allows weights typed to four digits, such as three of 0.3333.
 _WEIGHT_SUM_TOLERANCE = 1e-3
@@ -104,8 +104,9 @@ class Mixture(LatentModel):
         self, values: PyTree, weights: Float[Array, " tile"]
     ) -> tuple[MixtureStatistics, Float[Array, " tile"]]:
         kernels = mixture_pass.careful_kernels(self.weights, self.groups)
-        shares, normaliser = normalise(all_scores(kernels, values), weights)
-        sums = mixture_pass.tile_sums(kernels, self.groups, values, shares)
+        features = mixture_pass.all_features(kernels, values)
+        shares, normaliser = normalise(mixture_pass.scores_from(kernels, features), weights)
+        sums = mixture_pass.tile_sums(kernels, self.groups, features, shares)
         return mixture_pass.collect(kernels, sums), normaliser
 
     def expect(self, rows: Rows) -> Expectation:
@@ -141,6 +142,26 @@ class Mixture(LatentModel):
             choose(*entry) for entry in zip(scarce, fallback.groups, stepped.groups, strict=True)
         ]
         return self.rebuilt(weights / jnp.sum(weights), groups)
+
+    def whiten(self, change: Self) -> PyTree:
+        roots = jnp.sqrt(self.weights)
+        parts = zip(self.groups, change.groups, split(roots, self.groups), strict=True)
+        return safe_divide(change.weights, roots), [
+            jax.tree.map(lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype), group.whiten(step))
+            for group, step, own in parts
+        ]
+
+    def moved(self, change: Self, rows: Rows) -> Self:
+        # Components of under half a row are left alone, as the M-step leaves them.
+        alive = self.weights * rows.summary.total_weight >= rows.summary.lightest / 2
+        weights = jnp.where(alive, grown(self.weights, change.weights), self.weights)
+        parts = zip(self.groups, change.groups, rows.summary.survey, split(alive, self.groups), strict=True)
+        groups = [choose(own, group.moved(step, survey), group) for group, step, survey, own in parts]
+        return self.rebuilt(weights / jnp.sum(weights), groups)
+
+    @property
+    def extrapolates(self) -> bool:
+        return all(group.extrapolates for group in self.groups)
 
     @property
     def has_statistics(self) -> bool:

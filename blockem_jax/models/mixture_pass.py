@@ -71,8 +71,16 @@ def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
     )
 
 
+def all_features(kernels: Sequence[Kernel], values: PyTree) -> list[PyTree]:
+    return [kernel.features(values) for kernel in kernels]
+
+
+def scores_from(kernels: Sequence[Kernel], features: Sequence[PyTree]) -> Scores:
+    return jnp.concatenate([k.scores(own) for k, own in zip(kernels, features, strict=True)])
+
+
 def all_scores(kernels: Sequence[Kernel], values: PyTree) -> Scores:
-    return jnp.concatenate([kernel.scores(kernel.features(values)) for kernel in kernels])
+    return scores_from(kernels, all_features(kernels, values))
 
 
 def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, PerRow]:
@@ -105,10 +113,10 @@ def pass_rounding(
 
 
 def tile_sums(
-    kernels: Sequence[Kernel], groups: Sequence[Family], values: PyTree, shares: Scores
+    kernels: Sequence[Kernel], groups: Sequence[Family], features: Sequence[PyTree], shares: Scores
 ) -> list[PyTree]:
-    parts = zip(kernels, split(shares, groups), strict=True)
-    return [kernel.sums(kernel.features(values), own) for kernel, own in parts]
+    parts = zip(kernels, features, split(shares, groups), strict=True)
+    return [kernel.sums(own_features, own_shares) for kernel, own_features, own_shares in parts]
 
 
 def sweep(
@@ -126,10 +134,11 @@ def sweep(
 
     def run(kernels: list[Kernel]) -> tuple[Expectation, Array | None]:
         def body(tile: Tile) -> TileOutput:
-            shares, normaliser = normalise(all_scores(kernels, tile.values), tile.weights)
+            features = all_features(kernels, tile.values)
+            shares, normaliser = normalise(scores_from(kernels, features), tile.weights)
             if assign is not None:
                 shares = assign(tile, shares)
-            sums = tile_sums(kernels, groups, tile.values, shares)
+            sums = tile_sums(kernels, groups, features, shares)
             total = jnp.sum(weighted(tile.weights, normaliser))
             return TileOutput((sums, total), normaliser if keep_normaliser else None)
 

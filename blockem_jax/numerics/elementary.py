@@ -27,6 +27,11 @@ def weighted(weights: Real, values: Real) -> Real:
     return weights * jnp.where(weights == 0, 0, values)
 
 
+def grown(values: Real, change: Real) -> Real:
+    """`values` plus `change` to first order, but never under half of `values`."""
+    return values + change + safe_divide(change, values) * change / 2
+
+
 def log_gap(new: Real, old: Real) -> Real:
     """r - 1 - log(r) for r = new / old, with full relative accuracy as r nears 1.
 

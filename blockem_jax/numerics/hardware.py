@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 # launches.
 _CPU_TILE_BYTES = 3 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**30
+PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
 _FEWEST_TILE_ROWS = 128
 _MOST_CPU_TILE_ROWS = 4096
@@ -39,7 +40,14 @@ def lanes_at_once(bytes_per_lane: int) -> int:
 
 def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
     """An `einsum` at full precision: GPUs would otherwise keep about three digits."""
-    return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
+    return jnp.einsum(subscripts, a, b, precision=PRECISION)
+
+
+def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
+    """a @ b.T, with the taller operand first: CPU libraries repack the second one."""
+    if len(a) < len(b):
+        return jax.lax.optimization_barrier(inner_products(b, a)).T
+    return jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), PRECISION)
 
 
 def sum_over_tile(

@@ -26,6 +26,7 @@ class AbstractGaussian(Family):
     mean: eqx.AbstractVar[ByColumn]
     min_variance: eqx.AbstractVar[ByColumn | None]
     is_full: ClassVar[bool] = False
+    extrapolates: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod

@@ -63,7 +63,7 @@ class _Centred(Kernel):
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, self.mean.shape[1], self.full)
-        return moments.count, moments.shifted(self.mean)
+        return moments.count, moments.guarded(moments.mean**2).shifted(self.mean)
 
 
 class CentredDiagonal(_Centred):

@@ -17,7 +17,7 @@ from blockem_jax.families.gaussian.survey import Survey
 from blockem_jax.families.gaussian.terms import ByColumn, log_peak
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics.control import replace
-from blockem_jax.numerics.elementary import log_gap
+from blockem_jax.numerics.elementary import grown, log_gap
 
 
 class _AxisAligned(AbstractGaussian):
@@ -53,6 +53,17 @@ class _AxisAligned(AbstractGaussian):
     def m_step(self, evidence: Evidence) -> Self:
         moments = evidence.statistics
         return self._floored(moments.mean, moments.covariance, evidence.survey)
+
+    def whiten(self, change: Self) -> tuple[ByColumn, ByColumn]:
+        variance = self.column_variance
+        return change.mean / jnp.sqrt(variance), change.column_variance / variance / 2**0.5
+
+    def moved(self, change: Self, survey: Survey) -> Self:
+        mean, variance = self.mean + change.mean, grown(self.column_variance, change.column_variance)
+        # A component that a floor holds would only be thrown off the rows that it sits on.
+        held = self.column_variance <= 4 * survey.variance_floor(self.mean)
+        mean, variance = jnp.where(held, self.mean, mean), jnp.where(held, self.column_variance, variance)
+        return self._floored(mean, variance, survey)
 
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
         variance, floor = self._tie(moments.covariance, self._floor(moments.mean, survey))

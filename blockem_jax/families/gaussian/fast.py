@@ -26,7 +26,7 @@ from blockem_jax.numerics import linalg
 
 
 def _cancellation_limit(like: Array) -> float:
-    """Up to this factor, cancellation leaves variances 4 digits in float32 and 9 in float64."""
+    """Up to this factor, cancellation leaves variances 3 digits in float32 and 8 in float64."""
     return 2.0**10 if like.dtype.itemsize == 4 else 2.0**20
 
 
@@ -52,7 +52,7 @@ class FastDiagonal(LinearKernel):
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, len(self.survey.centre), full=False)
-        return moments.count, moments.shifted(self.survey.centre[None])
+        return moments.count, moments.guarded(moments.mean**2).shifted(self.survey.centre[None])
 
 
 class FastFull(LinearKernel):
@@ -105,4 +105,6 @@ class FastFull(LinearKernel):
         root = self.survey.root[None]
         mean = self.mean + linalg.matvec(root, framed.mean - self.offset)
         scatter = linalg.symmetrise(linalg.sandwich(root, framed.scatter))
-        return framed.count, Moments(framed.count, mean, scatter)
+        squares = framed.mean**2 + linalg.diagonal(framed.covariance)
+        largest_term = jnp.max(root**2 * squares[:, None], axis=-1)
+        return framed.count, Moments(framed.count, mean, scatter).guarded(largest_term)

@@ -139,6 +139,21 @@ class Gaussian(AbstractGaussian):
         covariance = when(floors.is_flat(covariance), filled, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
+    def whiten(self, change: Self) -> tuple[ByColumn, Matrices]:
+        _, whitener = linalg.factor(self.covariance)
+        return linalg.matvec(whitener, change.mean), linalg.sandwich(whitener, change.covariance) / 2**0.5
+
+    def moved(self, change: Self, survey: Survey) -> Self:
+        # A column that a floor holds would only be thrown off the rows that it sits on.
+        free = (self.column_variance > 4 * survey.variance_floor(self.mean)).astype(self.mean.dtype)
+        step = change.covariance * linalg.outer(free)
+        bend = linalg.matmul(linalg.factor(self.covariance)[1], step)
+        # The second-order term of the geodesic, with which the sum is always positive definite.
+        covariance = linalg.symmetrise(self.covariance + step + linalg.matmul(bend.mT, bend) / 2)
+        mean = self.mean + change.mean * free
+        covariance = self._respecting_minimum(floors.floor_columns(covariance, survey.variance_floor(mean)))
+        return choose(floors.is_flat(covariance), self, replace(self, mean=mean, covariance=covariance))
+
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
         floor = survey.variance_floor(moments.mean)
         low = linalg.diagonal(moments.covariance) <= floor

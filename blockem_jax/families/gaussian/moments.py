@@ -11,6 +11,9 @@ from blockem_jax.numerics.control import pad_axes
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.merging import Statistics
 
+# The relative error of a sum over a tile, in units of epsilon.
+_SUM_ERROR = 32
+
 
 class Moments(Statistics):
     """Count, mean and centred scatter. The scatter is a matrix, or just its diagonal."""
@@ -24,11 +27,18 @@ class Moments(Statistics):
         """From weighted sums of 1, x and x squared, about an origin that the mean then shares."""
         mean = safe_divide(first, count[..., None])
         raw = cls(count, mean, second)
-        centred = cls(count, mean, second - pad_axes(count, second) * raw._square(mean))
-        # After a jump of many widths the subtraction leaves few digits. Erring on the wide side
-        # keeps the rows with their component, and the next pass is centred well.
-        doubt = jax.lax.stop_gradient(4 * epsilon(mean) * first * mean)
-        return centred.widened(jnp.where(256 * doubt > centred.column_scatter, doubt, 0))
+        return cls(count, mean, second - pad_axes(count, second) * raw._square(mean))
+
+    def guarded(self, squares: Float[Array, "*components dim"]) -> "Moments":
+        """Widened in any column whose variance is lost in the rounding of these mean `squares`.
+
+        That happens when a component narrows or jumps a hundredfold in one round. Erring on the
+        wide side keeps its rows with it, and the next pass is centred well.
+        """
+        doubt = _SUM_ERROR * epsilon(squares) * self.count[..., None] * squares
+        scatter = self.column_scatter
+        extra = jnp.where(scatter < 16 * doubt, doubt + jnp.maximum(-scatter, 0), 0)
+        return self.widened(jax.lax.stop_gradient(extra))
 
     @property
     def is_full(self) -> bool:

@@ -121,7 +121,7 @@ def _partial_pass(
 
         def body(tile: Tile) -> TileOutput:
             anchor, total, rest = tile.beside
-            features = [kernel.features(tile.values) for kernel in kernels]
+            features = mixture_pass.all_features(kernels, tile.values)
             masses, parts = zip(
                 *(
                     s.masses(f, anchor, room)
@@ -176,9 +176,10 @@ def _redo_drifted(model: Mixture, active: Mask, outcome: Outcome, rows: Rows) ->
     kernels = mixture_pass.careful_kernels(model.weights, groups)
 
     def body(tile: Tile) -> TileOutput:
-        shares, anchor = mixture_pass.normalise(mixture_pass.all_scores(kernels, tile.values))
+        features = mixture_pass.all_features(kernels, tile.values)
+        shares, anchor = mixture_pass.normalise(mixture_pass.scores_from(kernels, features))
         rest = safe_divide(jnp.sum(jnp.where(active[:, None], 0, shares), axis=0), idle_weight)
-        sums = mixture_pass.tile_sums(kernels, groups, tile.values, shares * tile.weights[None])
+        sums = mixture_pass.tile_sums(kernels, groups, features, shares * tile.weights[None])
         log_likelihood: Scalar = jnp.sum(weighted(tile.weights, anchor))
         return TileOutput((sums, log_likelihood), Normaliser(anchor, jnp.ones_like(anchor), rest))
 

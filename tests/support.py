@@ -1,0 +1,116 @@
+"""Data, and answers worked out without the library."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+
+import blockem_jax as bem
+
+KEY = jax.random.key(0)
+FAMILIES = (bem.Gaussian, bem.DiagonalGaussian, bem.SphericalGaussian)
+every_family = pytest.mark.parametrize("family", FAMILIES)
+scale_free_families = pytest.mark.parametrize("family", FAMILIES[:2])
+
+
+def clusters(centres, n_rows, sd=1.0, seed=0, dtype=np.float32):
+    """Rows sorted by cluster, in equal shares, and their labels."""
+    centres = np.asarray(centres, float).reshape(len(centres), -1)
+    labels = np.arange(n_rows) * len(centres) // n_rows
+    noise = np.random.default_rng(seed).normal(size=(n_rows, centres.shape[1]))
+    return (centres[labels] + sd * noise).astype(dtype), labels
+
+
+def mixture(family, means, variance=1.0, weights=None, dtype=np.float32):
+    means = np.asarray(means, dtype).reshape(len(means), -1)
+    size, dim = means.shape
+    spread = {
+        bem.Gaussian: np.tile(np.eye(dim), (size, 1, 1)),
+        bem.SphericalGaussian: np.ones(size),
+    }.get(family, np.ones((size, dim)))
+    weights = np.full(size, 1 / size) if weights is None else weights
+    return bem.Mixture(np.asarray(weights, dtype), family(means, (variance * spread).astype(dtype)))
+
+
+TRIANGLE = np.array([[0.0, 0.0], [3.0, 0.5], [1.0, 3.5]])
+
+
+def overlapping(family=bem.Gaussian, n_rows=3000, seed=0, dtype=np.float32):
+    """A poor start, and three overlapping clusters."""
+    x, _ = clusters(TRIANGLE, n_rows, seed=seed, dtype=dtype)
+    return mixture(family, TRIANGLE * 0.7 + 0.6, 2.0, dtype=dtype), x
+
+
+def covariances(components):
+    if isinstance(components, bem.Gaussian):
+        return np.asarray(components.covariance, float)
+    size, dim = components.mean.shape
+    return np.asarray(components.variance, float).reshape(size, -1, 1) * np.eye(dim)
+
+
+def joint(model, x):
+    """Log weight plus log density by SciPy, as (rows, components)."""
+    x = np.asarray(x, float).reshape(len(x), -1)
+    densities = [
+        np.atleast_1d(multivariate_normal(mean, covariance).logpdf(x))
+        for group in model.groups
+        for mean, covariance in zip(np.asarray(group.mean, float), covariances(group), strict=True)
+    ]
+    with np.errstate(divide="ignore"):
+        return np.log(np.asarray(model.weights, float)) + np.transpose(densities)
+
+
+def objective(model, x, weights=None):
+    return np.average(logsumexp(joint(model, x), axis=1), weights=weights)
+
+
+def posterior(model, x):
+    scores = joint(model, x)
+    return np.exp(scores - logsumexp(scores, axis=1, keepdims=True))
+
+
+def maximiser(shares, x, family=bem.Gaussian):
+    """The textbook M-step in float64: weights, means and covariance matrices."""
+    x = np.asarray(x, float).reshape(len(x), -1)
+    means = np.array([np.average(x, axis=0, weights=share) for share in shares.T])
+    matrices = np.array([np.atleast_2d(np.cov(x.T, aweights=share, ddof=0)) for share in shares.T])
+    identity = np.eye(x.shape[1])
+    if family is bem.DiagonalGaussian:
+        matrices = matrices * identity
+    if family is bem.SphericalGaussian:
+        matrices = np.trace(matrices, axis1=1, axis2=2)[:, None, None] / len(identity) * identity
+    return shares.sum(axis=0) / shares.sum(), means, matrices
+
+
+def parameters(model):
+    return (
+        np.asarray(model.weights),
+        np.asarray(model.components.mean),
+        covariances(model.components),
+    )
+
+
+def assert_close(got, wanted, tolerance):
+    pairs = list(zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True))
+    assert pairs
+    for a, b in pairs:
+        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+
+
+def assert_finite(tree):
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def same_partition(a, b):
+    a, b = np.asarray(a).tolist(), np.asarray(b).tolist()
+    return len(set(zip(a, b, strict=True))) == len(set(a)) == len(set(b))
+
+
+def fit_from_scratch(family, x, size, solver=None, key=KEY, **options):
+    return bem.fit(bem.init(family, x, size, key=key, **options), x, solver, **options)
+
+
+def failing_fit(*arguments, match=None, **options):
+    with pytest.warns(bem.ConvergenceWarning, match=match):
+        return bem.fit(*arguments, **options)

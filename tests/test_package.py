@@ -1,0 +1,45 @@
+"""The package's layering, and the examples in its manual."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting"]
+
+
+def test_imports_point_only_downwards():
+    files = list((ROOT / "blockem_jax").glob("*/**/*.py"))
+    assert files
+    for file in files:
+        own = LAYERS.index(file.relative_to(ROOT).parts[1])
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("blockem_jax."):
+                assert LAYERS.index(node.module.split(".")[1]) <= own, file
+
+
+def test_importing_loads_no_extras_and_starts_no_backend():
+    check = (
+        "import sys, jax._src.xla_bridge as bridge, blockem_jax;"
+        "assert not {'sklearn', 'matplotlib', 'pandas'} & set(sys.modules);"
+        "assert not bridge.backends_are_initialized()"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True, cwd=ROOT)
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page):
+    names = {"__name__": "example"}
+    exec("\n".join(examples(page)), names)
+    assert "bem" in names
