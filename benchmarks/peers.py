@@ -114,9 +114,9 @@ def torchgmm(problem):
     import torch
     from torchgmm.base.data import DataLoader, collate_tensor, dataset_from_tensors
     from torchgmm.bayes import GaussianMixture
+    from torchgmm.bayes.core import cholesky_precision
     from torchgmm.bayes.gmm import GaussianMixtureModel, GaussianMixtureModelConfig
     from torchgmm.bayes.gmm.lightning_module import GaussianMixtureLightningModule
-    from torchgmm.bayes.core import cholesky_precision
 
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

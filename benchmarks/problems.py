@@ -105,15 +105,23 @@ TO_CONVERGE = {
     "china.jpg pixels, K=32": lambda rng: from_kmeans(photo_pixels(), 32, rng),
     "china.jpg 6x6 patches, K=12": lambda rng: from_kmeans(photo_patches(rng), 12, rng),
     "overlapping, N=1e6 D=1 K=3": lambda rng: from_kmeans(overlapping_line(rng), 3, rng, False),
-    "overlapping, N=2e5 D=4 K=24": lambda rng: _gaussian_clusters(rng, Shape(200_000, 4, 24, True), 2.5),
+    "overlapping, N=2e5 D=4 K=24": lambda rng: _gaussian_clusters(
+        rng, Shape(200_000, 4, 24, True), 2.5
+    ),
     "few hard, N=2e5 D=4 K=64": few_hard_pairs,
-    "many, N=2e5 D=10 K=128 diagonal": lambda rng: _gaussian_clusters(rng, Shape(200_000, 10, 128, False), 1.5),
+    "many, N=2e5 D=10 K=128 diagonal": lambda rng: _gaussian_clusters(
+        rng, Shape(200_000, 10, 128, False), 1.5
+    ),
 }
 # Problems on which no default was chosen.
 HELD_OUT = {
     "flower.jpg pixels, K=12": lambda rng: from_kmeans(photo_pixels("flower.jpg"), 12, rng),
-    "flower.jpg 4x4 patches, K=20": lambda rng: from_kmeans(photo_patches(rng, "flower.jpg", 4, 90_000), 20, rng),
-    "overlapping, N=5e4 D=7 K=9": lambda rng: _gaussian_clusters(rng, Shape(50_000, 7, 9, True), 0.9),
+    "flower.jpg 4x4 patches, K=20": lambda rng: from_kmeans(
+        photo_patches(rng, "flower.jpg", 4, 90_000), 20, rng
+    ),
+    "overlapping, N=5e4 D=7 K=9": lambda rng: _gaussian_clusters(
+        rng, Shape(50_000, 7, 9, True), 0.9
+    ),
 }
 
 

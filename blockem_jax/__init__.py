@@ -11,7 +11,8 @@ from blockem_jax.families.gaussian.diagonal import DiagonalGaussian, SphericalGa
 from blockem_jax.families.gaussian.full import Gaussian
 from blockem_jax.fitting.fit import fit, iterates
 from blockem_jax.fitting.host import Round
-from blockem_jax.fitting.restarts import best, fit_restarts
+from blockem_jax.fitting.ranking import best
+from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.starts import init
 from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
@@ -20,8 +21,51 @@ from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.merging import Statistics
+from blockem_jax.solvers.auto import Auto, Method
 from blockem_jax.solvers.averaging import Population, window_average
-from blockem_jax.solvers.em import EM
-from blockem_jax.solvers.window import WindowEM
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
+from blockem_jax.solvers.block.policies import Bandit, DesignModel
 from blockem_jax.solvers.block.solver import BlockEM
+from blockem_jax.solvers.em import EM
+from blockem_jax.solvers.squarem import Squarem
+from blockem_jax.solvers.window import WindowEM
+
+__all__ = [
+    "EM",
+    "Auto",
+    "Bandit",
+    "BlockEM",
+    "ConvergenceWarning",
+    "DesignModel",
+    "DiagonalGaussian",
+    "Evidence",
+    "Family",
+    "Freeze",
+    "Gaussian",
+    "History",
+    "LatentModel",
+    "Method",
+    "Mixture",
+    "Population",
+    "Result",
+    "Round",
+    "Rows",
+    "Safeguards",
+    "Schedule",
+    "SphericalGaussian",
+    "Squarem",
+    "Statistics",
+    "Status",
+    "Verdict",
+    "WindowEM",
+    "best",
+    "e_step",
+    "fit",
+    "fit_restarts",
+    "fold",
+    "init",
+    "iterates",
+    "m_step",
+    "prepare",
+    "window_average",
+]

@@ -135,7 +135,7 @@ def test_a_column_that_is_constant_in_the_data_makes_no_spike():
 
 
 def test_restarts_from_a_users_function_in_batches_singly_and_under_jit():
-    x, labels = clusters([0, 6, 12, 18], 40_000)
+    x, _ = clusters([0, 6, 12, 18], 40_000)
 
     def make_start(key):
         means = jax.random.uniform(key, (4, 1), minval=-10, maxval=30)

@@ -68,7 +68,7 @@ class Coin(bem.Family):
 
 
 class Saboteur(bem.Family):
-    """Unit Gaussians whose M-step goes wrong on cue. The cues are arrays, so one program serves all."""
+    """Unit Gaussians whose M-step goes wrong on cue. Array cues let tests share a program."""
 
     mean: jax.Array
     updates: jax.Array  # how many M-steps each component has had

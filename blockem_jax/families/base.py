@@ -141,11 +141,12 @@ class Family(eqx.Module):
 
     def check_shapes(self, values: PyTree) -> None:
         """Raise unless this is one stack of components that suits `values`, if those are given."""
-        leading = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(self)}
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(self)]
+        leading = {shape[:1] for shape in shapes}
         if len(leading) != 1 or leading == {()}:
             raise ValueError(
                 f"Every field of {type(self).__name__} needs the same leading axis, one entry for "
-                f"each component, but the shapes are {[jnp.shape(a) for a in jax.tree.leaves(self)]}."
+                f"each component, but the shapes are {shapes}."
             )
 
     def faults(self) -> Faults:

@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from blockem_jax.numerics.control import replace, take
+from blockem_jax.numerics.control import lane_max, replace, take
+from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.hardware import inner_products, product
 
 Scores = Float[Array, "components tile"]
 PerComponent = Float[Array, " components"]
+
+# In nats. Scores that a narrower type would leave worse than this keep the wide one.
+MOST_NARROW_ERROR = 0.05
 
 
 class Kernel(eqx.Module):
@@ -39,6 +43,10 @@ class Kernel(eqx.Module):
     @abc.abstractmethod
     def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
         """Each component's total responsibility, and its statistics."""
+
+    def narrow_scores(self, features: PyTree, dtype: jnp.dtype) -> Scores:
+        """`scores` worked out in a narrower type, where that leaves them some digits."""
+        return self.scores(features)
 
     def part(self, index: Array) -> Self:
         """The kernel of the components at `index`."""
@@ -66,6 +74,16 @@ class LinearKernel(Kernel):
 
     def scores(self, features: Float[Array, "features tile"]) -> Scores:
         return product("kf,ft->kt", self.natural, features)
+
+    def narrow_scores(self, features: Float[Array, "features tile"], dtype: jnp.dtype) -> Scores:
+        def narrowly() -> Scores:
+            natural = jnp.maximum(self.natural, float(jnp.finfo(dtype).min) / 2).astype(dtype)
+            return product("kf,ft->kt", natural, features.astype(dtype)).astype(features.dtype)
+
+        error = jnp.max(self.error) * float(jnp.finfo(dtype).eps) / epsilon(features)
+        return jax.lax.cond(
+            lane_max(error > MOST_NARROW_ERROR), lambda: self.scores(features), narrowly
+        )
 
     def sums(
         self, features: Float[Array, "features tile"], responsibilities: Scores
@@ -103,6 +121,14 @@ class RowKernel(Kernel):
 
     def scores(self, features: PyTree) -> Scores:
         return self.log_weights[:, None] + self._each(self.log_prob, features)
+
+    def narrow_scores(self, features: PyTree, dtype: jnp.dtype) -> Scores:
+        components, values = jax.tree.map(
+            lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf,
+            (self.components, features),
+        )
+        densities = replace(self, components=components)._each(self.log_prob, values)
+        return self.log_weights[:, None] + densities.astype(self.log_weights.dtype)
 
     def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
         totals = jax.tree.map(

@@ -15,7 +15,7 @@ from blockem_jax.numerics.control import is_traced
 def read_assignments(
     labels: Any, responsibilities: Any, n_rows: int, size: int, dtype: np.dtype
 ) -> Array | None:
-    """Whichever was given, checked. Under a transform, bad values give a start that `fit` refuses."""
+    """Whichever was given, checked. Traced bad values give a start that `fit` refuses."""
     if labels is not None and responsibilities is not None:
         raise ValueError("Give labels or responsibilities, not both.")
     if labels is None and responsibilities is None:

@@ -1,29 +1,30 @@
-"""`fit` and `iterates`: checking the arguments, and choosing between the two loops."""
+"""`fit` and `iterates`."""
 
-import math
 import time
 from collections.abc import Generator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from blockem_jax.data import arrays
-from blockem_jax.data.options import as_count, as_key, as_real
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.options import as_count, as_key
 from blockem_jax.fitting.host import Callback, burst, host_loop, warn_unless_converged
 from blockem_jax.fitting.result import Result
-from blockem_jax.fitting.rounds import Run, advance, begin, conclude
+from blockem_jax.fitting.rounds import Run, begin, compiled_loop
 from blockem_jax.fitting.status import Status
+from blockem_jax.fitting.task import (
+    MAX_ROUNDS,
+    PATIENCE,
+    TOL,
+    Task,
+    read_task,
+    refuse_host_options,
+    refuse_rounded_fit,
+)
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, prepare, refuse_model
+from blockem_jax.models.preparing import cast, refuse_model
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
-
-MAX_ROUNDS = 2000
-TOL = 1e-5
 
 
 def fit(
@@ -35,6 +36,8 @@ def fit(
     max_rounds: int = MAX_ROUNDS,
     tol: float | None = TOL,
     key: PRNGKeyArray | None = None,
+    validation: Any = None,
+    patience: int | None = PATIENCE,
     callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Result:
@@ -43,7 +46,9 @@ def fit(
         result = bem.fit(bem.init(bem.Gaussian, x, 8, key=key), x)
 
     - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`.
-    - `key` shuffles windowEM's blocks. Without one the fit is deterministic.
+    - `key` shuffles window blocks. Without one the fit is deterministic.
+    - `validation` is held-out data. After `patience` rounds without a better score on it, the
+      fit stops and returns the model that scored best. None for `patience` only records scores.
     - `callback(round)` is called after each round, and stops the fit by returning True.
     - `progress` forces the progress bar on or off.
 
@@ -51,14 +56,15 @@ def fit(
     returns the last good model. Inside one, the status alone says what happened.
     """
     began = time.perf_counter()
-    solver, rows, run = set_out(model, data, solver, sample_weight, tol, key)
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
-    if is_traced((run, solver)):
+    task = read_task(model, data, solver, sample_weight, tol, validation, patience)
+    run = set_out(task, model, key)
+    if is_traced((run, task)):
         refuse_host_options(callback, progress)
-        return compiled_loop(solver, run, rows, max_rounds)
-    result = host_loop(solver, run, rows, max_rounds, callback, progress, began)
-    refuse_rounded_fit(result.model, data, rows)
-    warn_unless_converged(result, rows, tol)
+        return compiled_loop(task, run, max_rounds, max_rounds)
+    result = host_loop(task, run, max_rounds, callback, progress, began)
+    refuse_rounded_fit(result.model, data, task.rows)
+    warn_unless_converged(result, task)
     return result
 
 
@@ -74,14 +80,15 @@ def iterates(
 
     The sequence is endless unless the fit fails; the generator then returns the `Status`.
     """
-    solver, rows, run = set_out(model, data, solver or EM(), sample_weight, None, key)
-    if is_traced((run, solver)):
+    task = read_task(model, data, solver or EM(), sample_weight, None)
+    run = set_out(task, model, key)
+    if is_traced((run, task)):
         raise TypeError("iterates runs on the host. Under a transform, scan over solver.step.")
 
     def generate(run: Run) -> Generator[Any, None, Status]:
         yield run.state.model
         while run.going:
-            run, history = burst(solver, run, rows, 1)
+            run, history = burst(task, run, 1)
             if history.accepted[0]:
                 yield run.state.model
         return Status(int(run.status))
@@ -89,66 +96,9 @@ def iterates(
     return generate(run)
 
 
-def set_out(
-    model: LatentModel, data: Any, solver: Solver | None, sample_weight: Any, tol: Any, key: Any
-) -> tuple[Solver, Rows, Run]:
-    solver = as_solver(solver)
-    rows = rows_to_fit(model, data, sample_weight)
-    model = cast(model, rows.dtype)
-    run = begin(solver, model, rows, as_tol(tol), as_key(key))
+def set_out(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
+    model = cast(model, task.rows.dtype)
+    run = begin(task, model, as_key(key))
     if not is_traced(run.status) and int(run.status) == Status.INVALID_INPUT:
         refuse_model(model)
-    return solver, rows, run
-
-
-def as_solver(solver: Any) -> Solver:
-    if solver is None:
-        return EM()
-    if not isinstance(solver, Solver):
-        raise TypeError(f"solver must be an instance such as EM() or BlockEM(), not {solver!r}.")
-    return solver
-
-
-def as_tol(tol: Any) -> Any:
-    """-inf stands for no tolerance, and NaN for a traced one that is not valid."""
-    if is_traced(tol):
-        return jnp.where(tol < 0, jnp.nan, tol)
-    return -math.inf if tol is None else as_real(tol, "tol")
-
-
-def rows_to_fit(model: Any, data: Any, sample_weight: Any) -> Rows:
-    if not isinstance(model, LatentModel):
-        raise TypeError(
-            f"model must be a Mixture or another LatentModel, not {type(model).__name__}. "
-            "Make one with init(family, x, n_components, key=key)."
-        )
-    rows = prepare(model, data, sample_weight)
-    if len(rows) < model.least_data:
-        raise ValueError(
-            f"The data has {len(rows)} rows, but this model needs at least {model.least_data}. "
-            "Use more rows or fewer components."
-        )
-    return rows
-
-
-def refuse_host_options(callback: Callback | None, progress: bool | None) -> None:
-    if callback is not None or progress:
-        raise TypeError(
-            "callback and progress need the host loop. Call fit outside jit, vmap and scan, or "
-            "read result.history afterwards."
-        )
-
-
-def refuse_rounded_fit(model: LatentModel, data: Any, rows: Rows) -> None:
-    """A column can be wide overall, yet too coarsely rounded for the clusters found in it."""
-    if isinstance(data, Rows | jax.Array) or not (clusters := model.clusters()):
-        return
-    given = model.read(data, "data")
-    if arrays.loses_digits(given, rows.dtype):
-        for centres, spreads in clusters:
-            arrays.refuse_rounded_clusters(given, rows.dtype, centres, spreads)
-
-
-def compiled_loop(solver: Solver, run: Run, rows: Rows, max_rounds: int) -> Result:
-    run, history = advance(solver, run, rows, max_rounds, max_rounds)
-    return conclude(solver, run, rows, history)
+    return run

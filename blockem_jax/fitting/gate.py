@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Int
 from blockem_jax.fitting.status import Status, Verdict, is_accepted
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import all_finite, choose
+from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.solvers.base import Flag, Limits, Proof, Report, State
 
 # Q is itself rounded, so an audit asks for only this share of what it certified.
@@ -46,6 +47,10 @@ def judge(
     proof = jnp.asarray(report.proof)
     needs_q, ungated = proof == Proof.Q_AND_OBJECTIVE, proof == Proof.NOTHING
     slack = state.rounding + proposed.rounding + limits.accept_tolerance
+    # `rounding` is a safe bound. Refusing a mere leap costs little, so it gets a typical value.
+    slack = jnp.where(
+        proof == Proof.OBJECTIVE, slack / 64 + epsilon(slack) * jnp.abs(state.objective), slack
+    )
     q_finite = jnp.isfinite(report.q_gain)
     q_holds = report.q_gain >= -(
         report.progress_rounding + state.rounding + limits.accept_tolerance

@@ -10,12 +10,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.result import History, Result
-from blockem_jax.fitting.rounds import Run, advance, conclude
+from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
 from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
+from blockem_jax.fitting.task import Task
 from blockem_jax.numerics.control import replace, take
-from blockem_jax.solvers.base import Solver
 
 # Quick rounds run in bursts, so that dispatch does not dominate and Ctrl-C still acts promptly.
 _LONGEST_BURST = 64
@@ -48,24 +47,26 @@ def progress_bar(progress: bool | None, total: int, unit: str) -> tqdm:
     )
 
 
-def burst(solver: Solver, run: Run, rows: Rows, n_rounds: int) -> tuple[Run, History]:
+def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
     """Up to `n_rounds` rounds, with the history of those that ran, on the host."""
-    run, history = advance(solver, run, rows, n_rounds, _LONGEST_BURST)
+    if task.solver.is_eager:
+        after, entry = one_round(task, run)
+        return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
+    run, history = advance(task, run, n_rounds, _LONGEST_BURST)
     history = jax.device_get(history)
     return run, take(history, slice(np.count_nonzero(history.verdict)))
 
 
 def host_loop(
-    solver: Solver,
+    task: Task,
     run: Run,
-    rows: Rows,
     max_rounds: int,
     callback: Callback | None,
     progress: bool | None,
     began: float,
 ) -> Result:
     # One name for both, so that Ctrl-C cannot land between their updates.
-    first, nothing = burst(solver, run, rows, 0)
+    first, nothing = burst(task, run, 0)
     latest = (first, [nothing])
     done, size, interrupted = 0, 1, False
     with progress_bar(progress, max_rounds, "round") as bar:
@@ -74,7 +75,7 @@ def host_loop(
                 done < max_rounds and int(latest[0].status) == Status.MAX_ROUNDS and not interrupted
             ):
                 started = time.perf_counter()
-                run, history = burst(solver, latest[0], rows, min(size, max_rounds - done))
+                run, history = burst(task, latest[0], min(size, max_rounds - done))
                 latest = (run, [*latest[1], history])
                 now, ran = time.perf_counter(), len(history.verdict)
                 done += ran
@@ -91,17 +92,18 @@ def host_loop(
             interrupted = True
     run, pieces = latest
     history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
-    result = conclude(solver, run, rows, history)
+    result = conclude(task, run, history)
     status = Status(int(result.status))
     if interrupted and status == Status.MAX_ROUNDS:
         status = Status.INTERRUPTED
     return replace(result, status=status)
 
 
-def warn_unless_converged(result: Result, rows: Rows, tol: float | None) -> None:
+def warn_unless_converged(result: Result, task: Task) -> None:
     """With `tol=None` the user asked for every round, so using them all is no surprise."""
-    status = result.status
-    if status == Status.CONVERGED or (status == Status.MAX_ROUNDS and tol is None):
+    status, rows = result.status, task.rows
+    as_asked = status == Status.MAX_ROUNDS and task.tol == -np.inf
+    if status in (Status.CONVERGED, Status.STOPPED_EARLY) or as_asked:
         return
     message = f"The fit stopped with {status} after {int(result.rounds)} rounds. {status.message}"
     if status == Status.INVALID_MARGINAL:

@@ -1,74 +1,42 @@
-"""Many starts, and the choice among their results."""
+"""Many starts, fitted in batches."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from blockem_jax.data.options import as_count, as_key
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.families.base import Family
-from blockem_jax.fitting import fit as fitting
 from blockem_jax.fitting.host import Callback, host_loop, progress_bar, warn_unless_converged
+from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
 from blockem_jax.fitting.result import Result
-from blockem_jax.fitting.rounds import begin
+from blockem_jax.fitting.rounds import begin, compiled_loop
 from blockem_jax.fitting.starts import init, rows_to_start
-from blockem_jax.fitting.status import Status, has_failed
+from blockem_jax.fitting.status import Status
+from blockem_jax.fitting.task import (
+    MAX_ROUNDS,
+    PATIENCE,
+    TOL,
+    Task,
+    read_task,
+    refuse_host_options,
+    refuse_rounded_fit,
+)
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.preparing import cast, refuse_model
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.numerics.control import is_traced, replace
 from blockem_jax.solvers.base import Solver
+from blockem_jax.solvers.window import count_parameters
 
 MakeStart = Callable[[PRNGKeyArray], LatentModel]
-
-
-def best(results: Result | Sequence[Result]) -> Result:
-    """The best of a batch or a list of results.
-
-    Failed runs are dropped, and so are those with a spike on a handful of rows if any run has
-    none. The highest objective wins. If every run failed, the one returned says why.
-    """
-    if not isinstance(results, Result):
-        if not results:
-            raise ValueError("best needs at least one result.")
-        marks = [(result.status, result.spiked, result.objective) for result in results]
-        index = _winner(
-            *(jnp.stack([jnp.asarray(v) for v in column]) for column in zip(*marks, strict=True))
-        )
-        if not is_traced(index):
-            return results[int(index)]
-        results = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
-    if jnp.ndim(results.objective) != 1:
-        raise ValueError(
-            "best needs results with one batch axis, as vmap over fit gives, but the objective "
-            f"has shape {jnp.shape(results.objective)}."
-        )
-    winner = _pick(results)
-    if is_traced(winner):
-        return winner
-    history = jax.tree.map(
-        lambda leaf: jax.device_put(np.asarray(leaf)[: int(winner.rounds)]), winner.history
-    )
-    return replace(winner, status=Status(int(winner.status)), history=history)
-
-
-@jax.jit
-def _winner(status: Array, spiked: Array, objective: Array) -> Int[Array, ""]:
-    demerits = jnp.where(has_failed(status), 2, spiked.astype(jnp.int32))
-    least = jnp.finfo(objective.dtype).min
-    merit = jnp.nan_to_num(objective, nan=least, neginf=least)
-    return jnp.argmax(jnp.where(demerits == jnp.min(demerits), merit, -jnp.inf))
-
-
-@jax.jit
-def _pick(results: Result) -> Result:
-    return take(results, _winner(results.status, results.spiked, results.objective))
+RunBatch = Callable[[PRNGKeyArray, int], tuple[Result, Marks]]
+RunAll = Callable[[PRNGKeyArray, int], tuple[Result, Marks | None]]
 
 
 def fit_restarts(
@@ -80,8 +48,12 @@ def fit_restarts(
     key: PRNGKeyArray,
     solver: Solver | None = None,
     sample_weight: Any = None,
-    max_rounds: int = fitting.MAX_ROUNDS,
-    tol: float | None = fitting.TOL,
+    max_rounds: int = MAX_ROUNDS,
+    tol: float | None = TOL,
+    validation: Any = None,
+    patience: int | None = PATIENCE,
+    screen_rounds: int | None = None,
+    keep_fraction: float = 0.25,
     callback: Callback | None = None,
     progress: bool | None = None,
     **init_options: Any,
@@ -90,93 +62,127 @@ def fit_restarts(
 
         result = bem.fit_restarts(bem.Gaussian, x, 8, n_restarts=64, key=key)
 
-    Restart i sets out from `init` with key i of `jax.random.split(key, n_restarts)`. In place of
-    a family, give any traceable function from such a key to a start. The options are those of
-    `fit` and `init`.
+    Restart i uses key i of `jax.random.split(key, n_restarts)`. In place of a family, give any
+    traceable function from such a key to a start. With `screen_rounds`, every restart gets that
+    many rounds, and only the best `keep_fraction` of them are fitted in full. The other options
+    are those of `fit` and `init`.
     """
     began = time.perf_counter()
     keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
-    solver, bound = fitting.as_solver(solver), fitting.as_tol(tol)
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
-    make_start = _start_maker(family, x, n_components, sample_weight, init_options)
-    template = jax.tree.map(
-        lambda s: np.zeros(s.shape, s.dtype), jax.eval_shape(make_start, keys[0])
-    )
-    rows = fitting.rows_to_fit(template, x, sample_weight)
-    lanes = 1 if callback is not None else _lanes(template, rows, len(keys))
-    # The last batch repeats some keys, so that every batch has one shape.
-    batches = keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
+    make_start, template = _starts(family, x, n_components, sample_weight, init_options, keys[0])
+    task = read_task(template, x, solver, sample_weight, tol, validation, patience)
+    n_kept = len(keys)
+    if screen_rounds is not None:
+        screen_rounds = min(as_count(screen_rounds, "screen_rounds"), max_rounds)
+        n_kept = math.ceil(n_kept * as_real(keep_fraction, "keep_fraction", high=1, open_low=True))
+    lanes = 1 if callback is not None or task.solver.is_eager else _lanes(template, task, n_kept)
+    traced = is_traced((keys, task, template, init_options))
 
-    def starts_for(keys: PRNGKeyArray) -> LatentModel:
-        return cast(jax.vmap(make_start)(keys), rows.dtype)
+    def together(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
+        starts = cast(jax.vmap(make_start)(keys), task.rows.dtype)
+        result, marks = _fit_batch(task, starts, keys, n_rounds, max_rounds)
+        return result if traced else as_on_host(result), marks
 
-    def best_of(keys: PRNGKeyArray) -> Result:
-        return _best_of_batch(solver, starts_for(keys), rows, bound, keys, max_rounds)
+    def alone(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
+        run = begin(task, cast(make_start(keys[0]), task.rows.dtype), keys[0])
+        result = host_loop(task, run, n_rounds, callback, False, began)
+        return result, Marks.of(result)
 
-    def alone(keys: PRNGKeyArray) -> Result:
-        run = begin(solver, cast(make_start(keys[0]), rows.dtype), rows, bound, keys[0])
-        return host_loop(solver, run, rows, max_rounds, callback, False, began)
-
-    if is_traced((keys, rows, solver, bound)) or is_traced(starts_for(batches[0])):
-        fitting.refuse_host_options(callback, progress)
-        return _pick(jax.lax.map(best_of, batches))
-    result = _host_restarts(
-        alone if lanes == 1 else lambda keys: best(take(best_of(keys), None)), batches, progress
-    )
-    if result.status == Status.INVALID_INPUT:
-        refuse_model(make_start(keys[0]))
-    fitting.refuse_rounded_fit(result.model, x, rows)
-    warn_unless_converged(result, rows, tol)
+    run_all: RunAll
+    if traced:
+        refuse_host_options(callback, progress)
+        run_all = partial(_compiled_batches, together, lanes)
+    else:
+        run_all = partial(_host_batches, alone if lanes == 1 else together, lanes, progress)
+    if screen_rounds is not None:
+        # Survivors start over: that repeats a few rounds, but keeps no state for the others.
+        result, marks = run_all(keys, screen_rounds)
+        if marks is not None:
+            result, _ = run_all(keys[marks.order()[:n_kept]], max_rounds)
+    else:
+        result, _ = run_all(keys, max_rounds)
+    if not traced:
+        if result.status == Status.INVALID_INPUT:
+            refuse_model(make_start(keys[0]))
+        refuse_rounded_fit(result.model, x, task.rows)
+        warn_unless_converged(result, task)
     return result
 
 
-def _start_maker(
-    family: Any, x: Any, n_components: int | None, sample_weight: Any, options: dict[str, Any]
-) -> MakeStart:
-    if isinstance(family, type) or not callable(family):
-        size = as_count(n_components, "n_components")
-        rows = rows_to_start(family, x, size, sample_weight)
-        return lambda key: init(family, rows, size, key=key, **options)
-    if options:
-        raise TypeError(
-            f"Unexpected options {sorted(options)}: your own function makes the starts."
-        )
-    return family
+def _starts(
+    family: Any,
+    x: Any,
+    n_components: Any,
+    sample_weight: Any,
+    options: dict[str, Any],
+    key: PRNGKeyArray,
+) -> tuple[MakeStart, Any]:
+    """The function from key to start, and a model shaped like the starts."""
+    if callable(family) and not isinstance(family, type):
+        if options:
+            raise TypeError(
+                f"Unexpected options {sorted(options)}: your function makes the starts."
+            )
+        return family, family(key)
+    size = as_count(n_components, "n_components")
+    rows = rows_to_start(family, x, size, sample_weight)
+
+    def make_start(key: PRNGKeyArray) -> LatentModel:
+        return init(family, rows, size, key=key, **options)
+
+    return make_start, jax.tree.map(
+        lambda s: np.ones(s.shape, s.dtype), jax.eval_shape(make_start, key)
+    )
 
 
-def _lanes(model: LatentModel, rows: Rows, n_restarts: int) -> int:
+def _lanes(model: LatentModel, task: Task, n_restarts: int) -> int:
     """How many restarts to run at once, in batches of even size."""
-    n_parameters = sum(np.size(leaf) for leaf in jax.tree.leaves(model))
-    numbers = 3 * model.least_data * len(rows) + 16 * n_parameters
-    most = hardware.lanes_at_once(numbers * rows.dtype.itemsize)
+    numbers = 3 * model.least_data * len(task.rows) + 32 * count_parameters(model)
+    most = hardware.lanes_at_once(numbers * task.rows.dtype.itemsize)
     return -(-n_restarts // -(-n_restarts // most))
 
 
-@partial(jax.jit, static_argnames="max_rounds")
-def _best_of_batch(
-    solver: Solver, starts: LatentModel, rows: Rows, tol: Any, keys: PRNGKeyArray, max_rounds: int
-) -> Result:
-    def one(start: LatentModel, key: PRNGKeyArray) -> Result:
-        return fitting.compiled_loop(solver, begin(solver, start, rows, tol, key), rows, max_rounds)
-
-    return _pick(jax.vmap(one)(starts, keys))
+def _in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
+    """The last batch repeats some keys, so that every batch has one shape."""
+    return keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
 
 
-def _host_restarts(
-    run_batch: Callable[[PRNGKeyArray], Result], batches: PRNGKeyArray, progress: bool | None
-) -> Result:
+@partial(jax.jit, static_argnames="capacity")
+def _fit_batch(
+    task: Task, starts: LatentModel, keys: PRNGKeyArray, n_rounds: ArrayLike, capacity: int
+) -> tuple[Result, Marks]:
+    results = jax.vmap(
+        lambda start, key: compiled_loop(task, begin(task, start, key), n_rounds, capacity)
+    )(starts, keys)
+    return pick(results), Marks.of(results)
+
+
+def _compiled_batches(
+    run_batch: RunBatch, lanes: int, keys: PRNGKeyArray, n_rounds: int
+) -> tuple[Result, Marks]:
+    winners, marks = jax.lax.map(lambda keys: run_batch(keys, n_rounds), _in_batches(keys, lanes))
+    return pick(winners), jax.tree.map(lambda leaf: leaf.ravel()[: len(keys)], marks)
+
+
+def _host_batches(
+    run_batch: RunBatch, lanes: int, progress: bool | None, keys: PRNGKeyArray, n_rounds: int
+) -> tuple[Result, Marks | None]:
+    """The best result, and every restart's marks unless the run was interrupted."""
     leader: list[Result] = []
-    with progress_bar(progress, batches.size, "restart") as bar:
+    marks = []
+    with progress_bar(progress, len(keys), "restart") as bar:
         try:
-            for keys in batches:
-                result = run_batch(keys)
+            for batch in _in_batches(keys, lanes):
+                result, batch_marks = run_batch(batch, n_rounds)
                 leader = [best([*leader, result])]
                 if result.status == Status.INTERRUPTED:
                     break
-                bar.update(len(keys))
+                marks.append(batch_marks)
+                bar.update(min(lanes, len(keys) - bar.n))
             else:
-                return leader[0]
+                return leader[0], jax.tree.map(lambda *parts: np.hstack(parts)[: len(keys)], *marks)
         except KeyboardInterrupt:
             if not leader:
                 raise
-    return replace(leader[0], status=Status.INTERRUPTED)
+    return replace(leader[0], status=Status.INTERRUPTED), None

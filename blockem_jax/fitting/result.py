@@ -23,6 +23,7 @@ class History(eqx.Module):
     q_gain: Float[Array, " rounds"]
     remaining: Float[Array, " rounds"]  # the stop rule's estimate of the gain still to come
     verdict: Int[Array, " rounds"]  # a `Verdict`
+    validation: Float[Array, " rounds"] | None
     receipt: PyTree  # the solver's own account of the round
 
     @property
@@ -39,6 +40,7 @@ class Result(eqx.Module):
     rounds: Int[Array, ""]
     collapsed: Bool[Array, " components"]  # which components a floor holds up
     spiked: Bool[Array, ""]  # whether one of those rests on a handful of distinct rows
+    validation: Float[Array, ""] | None  # log-likelihood of the held-out rows, if any
     history: History
     details: PyTree  # from the solver, such as windowEM's `Population`
 

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting import gate, stopping
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.status import Status, Verdict, is_accepted
-from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.fitting.task import Task
+from blockem_jax.fitting.validation import HeldOut, Watch
+from blockem_jax.models.base import LatentModel
 from blockem_jax.models.preparing import is_sound
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
-from blockem_jax.solvers.base import Flag, Solver, State
+from blockem_jax.solvers.base import Flag, Report, State
 
 
 class Run(NamedTuple):
@@ -23,10 +25,10 @@ class Run(NamedTuple):
     state: State
     audit: gate.Audit
     trend: stopping.Trend
+    watch: Watch | None
     status: Int[Array, ""]
     rounds: Int[Array, ""]
     rejections: Int[Array, ""]
-    tol: Scalar  # -inf never converges
 
     @property
     def going(self) -> Flag:
@@ -34,9 +36,13 @@ class Run(NamedTuple):
 
 
 @jax.jit
-def begin(solver: Solver, model: LatentModel, rows: Rows, tol: ArrayLike, key: PRNGKeyArray) -> Run:
-    valid = rows.summary.valid & is_sound(model) & ~jnp.isnan(tol)
-    state = solver.start(model.project(rows), rows, key)
+def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
+    rows, held_out = task.rows, task.held_out
+    valid = rows.summary.valid & is_sound(model) & ~jnp.isnan(task.tol)
+    state = task.solver.start(model.project(rows), rows, key)
+    watch = None
+    if held_out is not None:
+        valid, watch = valid & held_out.rows.summary.valid, Watch.of(state, held_out)
     # Even a refused fit returns finite parameters.
     state = replace(state, model=choose(valid, state.model, jax.tree.map(jnp.nan_to_num, model)))
     status = gate.first_true(
@@ -46,49 +52,59 @@ def begin(solver: Solver, model: LatentModel, rows: Rows, tol: ArrayLike, key: P
         ],
         Status.MAX_ROUNDS,
     )
-    zero, trend = jnp.int32(0), stopping.Trend.empty(state)
-    return Run(state, gate.Audit.of(state), trend, status, zero, zero, jnp.asarray(tol, rows.dtype))
+    zero = jnp.int32(0)
+    return Run(state, gate.Audit.of(state), stopping.Trend.empty(state), watch, status, zero, zero)
 
 
-def one_round(solver: Solver, run: Run, rows: Rows) -> tuple[Run, History]:
-    """Propose, gate, and apply the stop rule. A run that has stopped comes back unchanged."""
-    limits = solver.limits
-    proposed, report = solver.propose(run.state, rows)
+def one_round(task: Task, run: Run) -> tuple[Run, History]:
+    """Propose, gate, and apply the stop rules. A run that has stopped keeps its model."""
+    proposed, report = task.solver.propose(run.state, task.rows)
+    return _settle(task, run, proposed, report)
+
+
+@jax.jit
+def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run, History]:
+    limits = task.solver.limits
     verdict, audit = gate.judge(run.state, proposed, report, run.audit, limits)
     accepted = is_accepted(verdict) & run.going
-    state = choose(accepted, proposed, solver.recover(run.state, proposed))
-
-    trend, converged = stopping.follow(run.trend, run.state, proposed, report, run.tol, limits)
-    trend = choose(accepted, trend, run.trend)
+    state = choose(accepted, proposed, task.solver.recover(run.state, proposed))
     rejections = jnp.where(accepted, 0, run.rejections + 1)
-    status = jnp.where(
-        accepted & converged,
-        int(Status.CONVERGED),
+
+    tol = jnp.asarray(task.tol, task.rows.dtype)
+    trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, limits)
+    watch, overfits = run.watch, jnp.array(False)
+    if watch is not None and task.held_out is not None:
+        watch, overfits = watch.after(state, task.held_out)
+    trend, watch = choose(accepted, (trend, watch), (run.trend, run.watch))
+    status = gate.first_true(
+        [(accepted & converged, Status.CONVERGED), (accepted & overfits, Status.STOPPED_EARLY)],
         gate.failure(verdict, report, rejections, limits),
     )
     entry = History(
-        state.objective, state.exact, report.q_gain, trend.remaining, verdict, report.receipt
+        objective=state.objective,
+        objective_exact=state.exact,
+        q_gain=report.q_gain,
+        remaining=trend.remaining,
+        verdict=verdict,
+        validation=None if watch is None else watch.latest_score,
+        receipt=report.receipt,
     )
     after = run._replace(audit=audit, status=status, rounds=run.rounds + 1, rejections=rejections)
-    run = choose(run.going, after, run)._replace(state=state, trend=trend)
-    return run, entry
+    return choose(run.going, after, run)._replace(state=state, trend=trend, watch=watch), entry
 
 
 @partial(jax.jit, static_argnames="capacity")
-def advance(
-    solver: Solver, run: Run, rows: Rows, n_rounds: ArrayLike, capacity: int
-) -> tuple[Run, History]:
+def advance(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> tuple[Run, History]:
     """Up to `n_rounds` rounds, and a history with room for `capacity`."""
-    # One trace of the round serves both the shapes and the loop.
-    step = jax.jit(one_round)
-    blank = jax.tree.map(_blank_entry, jax.eval_shape(step, solver, run, rows)[1])
+    step = jax.jit(one_round)  # one trace then serves both the shapes and the loop
+    blank = jax.tree.map(_blank_entry, jax.eval_shape(step, task, run)[1])
 
     def unfinished(carried: tuple[Array, Run, History]) -> Flag:
         return (carried[0] < n_rounds) & lane_max(carried[1].going)
 
     def next_round(carried: tuple[Array, Run, History]) -> tuple[Array, Run, History]:
         done, run, history = carried
-        after, entry = step(solver, run, rows)
+        after, entry = step(task, run)
         return done + 1, after, put(history, done, choose(run.going, entry, blank))
 
     history = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (capacity, *leaf.shape)), blank)
@@ -108,11 +124,12 @@ def _exact_state(model: LatentModel, rows: Rows) -> State:
 
 
 @jax.jit
-def _final_status(solver: Solver, run: Run, exact: State) -> Int[Array, ""]:
+def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
+    is_latest = run.status != Status.STOPPED_EARLY
     return gate.first_true(
         [
             (run.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
-            (run.audit.fails(exact, solver.limits), Status.AUDIT_FAILED),
+            (is_latest & run.audit.fails(exact, task.solver.limits), Status.AUDIT_FAILED),
             (~jnp.isfinite(exact.objective), Status.INVALID_MARGINAL),
         ],
         run.status,
@@ -120,24 +137,43 @@ def _final_status(solver: Solver, run: Run, exact: State) -> Int[Array, ""]:
 
 
 @jax.jit
-def _details(solver: Solver, state: State, rows: Rows) -> object:
-    return solver.details(state, rows)
+def _details(task: Task, state: State) -> PyTree:
+    return task.solver.details(state, task.rows)
 
 
-def conclude(solver: Solver, run: Run, rows: Rows, history: History) -> Result:
+_held_out_score = jax.jit(HeldOut.score)
+
+
+def conclude(task: Task, run: Run, history: History) -> Result:
     """The result, with the exact objective of the model returned and the final audit.
 
     Not jitted as a whole: on the host, the rare branches then compile only when they are taken.
     """
-    final, status = replace(run.state, memory=None), run.status
-    if not solver.always_exact:
-        final = when(~final.exact, lambda: _exact_state(run.state.model, rows), final)
-        status = _final_status(solver, run, final)
+    rows, status = task.rows, run.status
+    last = replace(run.state, memory=None)
+    if run.watch is not None:
+        last = choose(status == Status.STOPPED_EARLY, run.watch.best, last)
+    final = last
+    if not task.solver.always_exact:
+        final = when(~last.exact, lambda: _exact_state(last.model, rows), last)
+        status = _final_status(task, run, final)
         final = when(
             status == Status.AUDIT_FAILED, lambda: _exact_state(run.audit.model, rows), final
         )
     collapsed, spiked = final.model.health(final.statistics, rows)
-    details = _details(solver, run.state, rows)
     return Result(
-        final.model, status, final.objective, run.rounds, collapsed, spiked, history, details
+        model=final.model,
+        status=status,
+        objective=final.objective,
+        rounds=run.rounds,
+        collapsed=collapsed,
+        spiked=spiked,
+        validation=None if task.held_out is None else _held_out_score(task.held_out, final.model),
+        history=history,
+        details=_details(task, run.state),
     )
+
+
+def compiled_loop(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> Result:
+    """The loop for use under a JAX transform."""
+    return conclude(task, *advance(task, run, n_rounds, capacity))

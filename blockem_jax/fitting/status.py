@@ -18,6 +18,7 @@ class Status(enum.IntEnum):
     AUDIT_FAILED = 6
     INVALID_INPUT = 7
     INTERRUPTED = 8
+    STOPPED_EARLY = 9
 
     def __str__(self) -> str:
         return self.name
@@ -29,7 +30,7 @@ class Status(enum.IntEnum):
 
 
 _MESSAGES = {
-    Status.CONVERGED: "The gain still to come is estimated to be under tol. Lower tol to go further.",
+    Status.CONVERGED: "The estimated gain still to come is under tol. Lower tol to go further.",
     Status.MAX_ROUNDS: (
         "The fit used all its rounds before converging. Raise max_rounds, or fit again from "
         "result.model."
@@ -58,12 +59,16 @@ _MESSAGES = {
         "for an error that names the cause."
     ),
     Status.INTERRUPTED: "The fit was stopped early. Fit again from result.model to carry on.",
+    Status.STOPPED_EARLY: (
+        "The validation score stopped rising, so the model that scored best is returned. Raise "
+        "patience to go further."
+    ),
 }
 
 
 def has_failed(status: ArrayLike) -> Bool[Array, "..."]:
     """Running out of rounds or being stopped is not a failure."""
-    usable = (Status.CONVERGED, Status.MAX_ROUNDS, Status.INTERRUPTED)
+    usable = (Status.CONVERGED, Status.MAX_ROUNDS, Status.INTERRUPTED, Status.STOPPED_EARLY)
     return ~jnp.isin(jnp.asarray(status, jnp.int32), jnp.array(usable, jnp.int32))
 
 

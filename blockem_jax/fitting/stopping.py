@@ -19,6 +19,7 @@ from blockem_jax.solvers.base import Flag, Limits, Proof, Report, State
 
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
+_MOST_RECESSION = 0.9
 _SWEEPS_TO_SEE_JITTER = 12
 
 
@@ -67,6 +68,14 @@ def _walk(path: Path, steps: list[Array], model: Any, ends_sweep: Flag) -> tuple
     return choose(long_enough, Path.setting_out(model), path), long_enough & jnp.all(aimless)
 
 
+def _horizon(last_ratio: Scalar, ratio: Scalar) -> Scalar:
+    """How many gains like the latest are still to come."""
+    before, now = (1 / jnp.maximum(1 - r, 1 / _LONGEST_HORIZON) for r in (last_ratio, ratio))
+    # A horizon that recedes by d a sweep means gains that follow a power law, whose sum is
+    # 1 / (1 - d) times longer. Taking the longer of two keeps one lucky drop from ending the fit.
+    return jnp.maximum(before, now) / (1 - jnp.clip(now - before, 0, _MOST_RECESSION))
+
+
 def follow(
     trend: Trend, old: State, new: State, report: Report, tol: Scalar, limits: Limits
 ) -> tuple[Trend, Flag]:
@@ -95,11 +104,9 @@ def follow(
     swept = ongoing.this_sweep
     comparable = (trend.last_sweep > 0) & jnp.isfinite(trend.last_sweep)
     ratio = jnp.where(comparable, jnp.minimum(safe_divide(swept, trend.last_sweep), 1), 1)
-    # The slower of the last two ratios, so that one lucky drop ends nothing.
-    slower = jnp.maximum(ratio, trend.last_ratio)
-    horizon = jnp.maximum(1 / jnp.maximum(1 - slower, 1 / _LONGEST_HORIZON), report.least_horizon)
     # Near a fixed point the objective gains 1 + sqrt(ratio) times what Q does.
-    in_objective = jnp.where(jnp.asarray(report.proof) == Proof.NOTHING, 1, 1 + jnp.sqrt(slower))
+    in_objective = jnp.where(jnp.asarray(report.proof) == Proof.NOTHING, 1, 1 + jnp.sqrt(ratio))
+    horizon = jnp.maximum(_horizon(trend.last_ratio, ratio), report.least_horizon)
     remaining = swept * in_objective * horizon
     closed = ongoing._replace(
         this_sweep=jnp.zeros_like(swept),
@@ -109,6 +116,6 @@ def follow(
         remaining=remaining,
     )
     patient = ongoing.quiet_sweep & (ongoing.quiet_rounds >= limits.stall_patience)
-    # Parameters that only jitter in their last digits are as near a fixed point as the dtype allows.
+    # Parameters that only jitter are as near a fixed point as the dtype allows.
     at_fixed_point = ((swept == 0) | (aimless & (gain <= new.rounding))) & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))

@@ -147,7 +147,10 @@ class Mixture(LatentModel):
         roots = jnp.sqrt(self.weights)
         parts = zip(self.groups, change.groups, split(roots, self.groups), strict=True)
         return safe_divide(change.weights, roots), [
-            jax.tree.map(lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype), group.whiten(step))
+            jax.tree.map(
+                lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype),
+                group.whiten(step),
+            )
             for group, step, own in parts
         ]
 
@@ -155,8 +158,12 @@ class Mixture(LatentModel):
         # Components of under half a row are left alone, as the M-step leaves them.
         alive = self.weights * rows.summary.total_weight >= rows.summary.lightest / 2
         weights = jnp.where(alive, grown(self.weights, change.weights), self.weights)
-        parts = zip(self.groups, change.groups, rows.summary.survey, split(alive, self.groups), strict=True)
-        groups = [choose(own, group.moved(step, survey), group) for group, step, survey, own in parts]
+        parts = zip(
+            self.groups, change.groups, rows.summary.survey, split(alive, self.groups), strict=True
+        )
+        groups = [
+            choose(own, group.moved(step, survey), group) for group, step, survey, own in parts
+        ]
         return self.rebuilt(weights / jnp.sum(weights), groups)
 
     @property

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
 
 Model = TypeVar("Model", bound="LatentModel")
+T = TypeVar("T")
 
 _MOST_ROWS = 2**31 - 2**24
 
@@ -72,7 +73,7 @@ def place(given: PyTree, dtype: np.dtype, name: str, keep_integers: bool = False
     return jax.tree.map(convert, given)
 
 
-def cast(model: Model, dtype: np.dtype) -> Model:
+def cast(model: T, dtype: np.dtype) -> T:
     """The model with all its real parameters as arrays of `dtype`."""
 
     def convert(leaf: Any) -> Any:
@@ -134,13 +135,12 @@ def refuse_rows(supports: Callable[[PyTree], PyTree], rows: Rows, given: PyTree,
             row, column = np.unravel_index(wrong.argmax(), wrong.shape)
             value = np.ravel(original[row])[column]
             cure = (
-                f"The model cannot score that value in {rows.dtype}: correct it or rescale the column."
+                f"The model cannot score that in {rows.dtype}: correct it or rescale the column."
                 if np.isfinite(value)
                 else "Drop the row or fill in the value."
             )
-            raise ValueError(
-                f"{name}{jax.tree_util.keystr(path)} has {value} at row {row}, column {column}. {cure}"
-            )
+            where = f"{name}{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{where} has {value} at row {row}, column {column}. {cure}")
 
 
 @jax.jit

@@ -34,7 +34,7 @@ def tile_rows(bytes_per_row: int) -> int:
 
 def lanes_at_once(bytes_per_lane: int) -> int:
     """How many restarts to batch, given the temporaries that each one needs."""
-    budget = 4 * _CPU_TILE_BYTES if on_cpu() else 4 * _ACCELERATOR_TILE_BYTES
+    budget = 12 * _CPU_TILE_BYTES if on_cpu() else 4 * _ACCELERATOR_TILE_BYTES
     return max(1, budget // max(bytes_per_lane, 1))
 
 

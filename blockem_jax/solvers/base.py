@@ -80,11 +80,22 @@ class Solver(eqx.Module):
     def init(self, model: LatentModel, data: Any, key: PRNGKeyArray | None = None) -> State:
         """The state before the first round. For sample weights, pass `prepare`d data."""
         rows = prepare(model, data)
-        return _start(self, cast(model, rows.dtype), rows, as_key(key))
+        model = cast(model, rows.dtype)
+        return _start(self.calibrated(model, rows), model, rows, as_key(key))
 
     def step(self, state: State, data: Any) -> tuple[State, Report]:
         """One round, as proposed: no gate has judged it."""
-        return _propose(self, state, prepare(state.model, data))
+        rows = prepare(state.model, data)
+        return self.propose(state, rows) if self.is_eager else _propose(self, state, rows)
+
+    def calibrated(self, model: LatentModel, rows: Rows) -> "Solver":
+        """The solver to use for this fit. It runs outside `jit`, so it may measure or refuse."""
+        return self
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether rounds must run from Python, not as one compiled program."""
+        return False
 
     @abc.abstractmethod
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.blocks import ConsecutiveBlocks, DealtBlocks
+from blockem_jax.data.blocks import Blocks, DealtBlocks, ListedBlocks
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
@@ -33,7 +33,7 @@ class Circle(NamedTuple):
 
 
 class Memory(NamedTuple):
-    blocks: DealtBlocks | ConsecutiveBlocks
+    blocks: Blocks
     circle: Circle
     current: Any  # the rolling average, from which the next block's E-step sets out
     fallback: Any  # stands in for whatever a window sees too little of
@@ -48,6 +48,8 @@ class WindowEM(Solver):
     - `average`: "statistics" weighs blocks by size; "parameters" averages the blocks' own
       maximisers, and is the default for models without finite statistics.
     - `estimate`: the mean over all blocks ("population") or over the last window ("window").
+    - `blocks`: a label for each row, such as its chromosome, in place of `n_blocks`. Blocks are
+      visited in the order of their labels, and may differ in size.
     - `shuffle`: whether to deal rows to blocks at random, rather than keep their order.
     """
 
@@ -56,6 +58,7 @@ class WindowEM(Solver):
     average: str | None = eqx.field(static=True)
     estimate: str = eqx.field(static=True)
     shuffle: bool = eqx.field(static=True)
+    blocks: ListedBlocks | None
 
     def __init__(
         self,
@@ -65,7 +68,12 @@ class WindowEM(Solver):
         average: Literal["statistics", "parameters"] | None = None,
         estimate: Literal["population", "window"] = "population",
         shuffle: bool = True,
+        blocks: Any = None,
     ) -> None:
+        if blocks is not None and n_blocks is not None:
+            raise ValueError("Give n_blocks or blocks, not both.")
+        self.blocks = None if blocks is None else ListedBlocks.labelled(blocks)
+        n_blocks = n_blocks if self.blocks is None else len(self.blocks.edges) - 1
         self.n_blocks = None if n_blocks is None else as_count(n_blocks, "n_blocks")
         self.window = None if window is None else as_count(window, "window")
         if self.n_blocks and self.window and self.window > self.n_blocks:
@@ -78,8 +86,7 @@ class WindowEM(Solver):
 
     def sizes(self, model: LatentModel, n_rows: int) -> tuple[int, int]:
         """The number of blocks and the window, with defaults filled in."""
-        n_parameters = sum(jnp.size(leaf) for leaf in jax.tree.leaves(model))
-        block_rows = max(_FEWEST_BLOCK_ROWS, _ROWS_PER_PARAMETER * n_parameters)
+        block_rows = max(_FEWEST_BLOCK_ROWS, _ROWS_PER_PARAMETER * count_parameters(model))
         n_blocks = self.n_blocks or max(min(_MOST_BLOCKS, n_rows // block_rows), self.window or 1)
         if n_blocks > n_rows:
             raise ValueError(
@@ -97,11 +104,13 @@ class WindowEM(Solver):
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         n_blocks, _ = self.sizes(model, len(rows))
-        blocks = (
-            DealtBlocks.of(len(rows), n_blocks, key)
-            if self.shuffle
-            else ConsecutiveBlocks.of(len(rows), n_blocks)
-        )
+        blocks: Blocks
+        if self.blocks is not None:
+            blocks = self.blocks.checked(len(rows))
+        elif self.shuffle:
+            blocks = DealtBlocks.of(len(rows), n_blocks, key)
+        else:
+            blocks = ListedBlocks.consecutive(len(rows), n_blocks)
         shapes = jax.eval_shape(model.e_step, take(rows.values, slice(1)), jnp.ones(1, rows.dtype))[
             0
         ]
@@ -125,10 +134,14 @@ class WindowEM(Solver):
             carried: tuple[Any, Circle], number: Int[Array, ""]
         ) -> tuple[tuple[Any, Circle], tuple[Scalar, Scalar]]:
             model, circle = carried
-            block = memory.blocks.block(rows, number)
-            weight, seen = jnp.sum(block.dense_weights()), model.expect(block)
+            weight, seen = memory.blocks.fold(
+                lambda piece: (jnp.sum(piece.dense_weights()), _weighing_rounding(model, piece)),
+                rows,
+                number,
+            )
             own = None
             if circle.estimates is not None:
+                block = memory.blocks.block(rows, number)
                 own = _step_on(model, seen.statistics, weight, block, memory.fallback)
             latest = Circle(weight, seen.statistics, own, None)
             visited = put(circle._replace(windows=None), number, latest)
@@ -152,7 +165,7 @@ class WindowEM(Solver):
         else:
             population = mean_model(circle.estimates, circle.weight, current)
             fallback = current.m_step(statistics, rows) if current.has_statistics else population
-        running = Expectation(statistics, jnp.sum(log_likelihoods), jnp.mean(roundings))
+        running = Expectation(statistics, jnp.sum(log_likelihoods), jnp.sum(roundings) / total)
         model = population if self.estimate == "population" else current
         proposed = State.of(model, running, rows, Memory(memory.blocks, circle, current, fallback))
         change = jnp.abs(proposed.objective - state.objective)
@@ -173,6 +186,16 @@ class WindowEM(Solver):
                 (circle.statistics, circle.weight),
             )
         return Population(estimates, circle.windows)
+
+
+def _weighing_rounding(model: LatentModel, rows: Rows) -> Expectation:
+    """The E-step with its rounding as a weighted total, so that the whole of it can be merged."""
+    seen = model.expect(rows)
+    return seen._replace(rounding=seen.rounding * jnp.sum(rows.dense_weights()))
+
+
+def count_parameters(model: LatentModel) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(model))
 
 
 def _step_on(

@@ -59,10 +59,16 @@ class _AxisAligned(AbstractGaussian):
         return change.mean / jnp.sqrt(variance), change.column_variance / variance / 2**0.5
 
     def moved(self, change: Self, survey: Survey) -> Self:
-        mean, variance = self.mean + change.mean, grown(self.column_variance, change.column_variance)
+        mean, variance = (
+            self.mean + change.mean,
+            grown(self.column_variance, change.column_variance),
+        )
         # A component that a floor holds would only be thrown off the rows that it sits on.
         held = self.column_variance <= 4 * survey.variance_floor(self.mean)
-        mean, variance = jnp.where(held, self.mean, mean), jnp.where(held, self.column_variance, variance)
+        mean, variance = (
+            jnp.where(held, self.mean, mean),
+            jnp.where(held, self.column_variance, variance),
+        )
         return self._floored(mean, variance, survey)
 
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:

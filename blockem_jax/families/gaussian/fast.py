@@ -65,7 +65,8 @@ class FastFull(LinearKernel):
     def of(
         cls, mean: ByColumn, covariance: Matrices, log_weights: PerComponent, survey: Survey
     ) -> "FastFull":
-        assert survey.root is not None and survey.whitener is not None
+        assert survey.root is not None
+        assert survey.whitener is not None
         root, whitener = linalg.factor(covariance)
         plain_offset = mean - survey.centre[None]
         offset = linalg.matvec(survey.whitener[None], plain_offset)

@@ -141,7 +141,9 @@ class Gaussian(AbstractGaussian):
 
     def whiten(self, change: Self) -> tuple[ByColumn, Matrices]:
         _, whitener = linalg.factor(self.covariance)
-        return linalg.matvec(whitener, change.mean), linalg.sandwich(whitener, change.covariance) / 2**0.5
+        return linalg.matvec(whitener, change.mean), linalg.sandwich(
+            whitener, change.covariance
+        ) / 2**0.5
 
     def moved(self, change: Self, survey: Survey) -> Self:
         # A column that a floor holds would only be thrown off the rows that it sits on.
@@ -151,8 +153,12 @@ class Gaussian(AbstractGaussian):
         # The second-order term of the geodesic, with which the sum is always positive definite.
         covariance = linalg.symmetrise(self.covariance + step + linalg.matmul(bend.mT, bend) / 2)
         mean = self.mean + change.mean * free
-        covariance = self._respecting_minimum(floors.floor_columns(covariance, survey.variance_floor(mean)))
-        return choose(floors.is_flat(covariance), self, replace(self, mean=mean, covariance=covariance))
+        covariance = self._respecting_minimum(
+            floors.floor_columns(covariance, survey.variance_floor(mean))
+        )
+        return choose(
+            floors.is_flat(covariance), self, replace(self, mean=mean, covariance=covariance)
+        )
 
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
         floor = survey.variance_floor(moments.mean)

@@ -14,6 +14,7 @@ class Schedule(eqx.Module):
     - `max_skip_rounds`: an eligible block never sits out more rounds than this in a row.
     - `full_refresh_interval`: every block runs this often. None turns refreshes off.
     - `schedule_wave_rounds`: rounds that reuse one selection, which saves them a pass.
+    - `lookahead`: after an exact pass, score blocks by the gain now on offer, not their last one.
     - `weight_tol`: lighter components lie dormant between refreshes.
     - `tie_tol`: scores this close, beyond rounding, count as tied.
     """
@@ -21,6 +22,7 @@ class Schedule(eqx.Module):
     max_skip_rounds: ArrayLike
     full_refresh_interval: ArrayLike
     schedule_wave_rounds: ArrayLike
+    lookahead: ArrayLike
     weight_tol: ArrayLike
     tie_tol: ArrayLike
 
@@ -30,12 +32,14 @@ class Schedule(eqx.Module):
         max_skip_rounds: Any = 30,
         full_refresh_interval: Any = 30,
         schedule_wave_rounds: Any = 3,
+        lookahead: bool = True,
         weight_tol: Any = 1e-4,
         tie_tol: Any = 0.0,
     ) -> None:
         self.max_skip_rounds = as_interval(max_skip_rounds, "max_skip_rounds", least=0)
         self.full_refresh_interval = as_interval(full_refresh_interval, "full_refresh_interval")
         self.schedule_wave_rounds = as_interval(schedule_wave_rounds, "schedule_wave_rounds")
+        self.lookahead = bool(lookahead)
         self.weight_tol = as_real(weight_tol, "weight_tol", high=1)
         self.tie_tol = as_real(tie_tol, "tie_tol")
 

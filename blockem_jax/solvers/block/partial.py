@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Layout, Tile, TileOutput, scan_tiles
-from blockem_jax.families.kernel import Kernel
+from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
 from blockem_jax.models import mixture_pass
 from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_update import active_batches
 from blockem_jax.numerics.control import put, when, zeros_from
-from blockem_jax.numerics.elementary import safe_divide, weighted
+from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
 
 Mask = Bool[Array, " components"]
@@ -59,14 +59,18 @@ def redo_capacity(rows: Rows) -> int:
     return min(len(rows), max(_FEWEST_REDO_ROWS, int(len(rows) * _REDO_SHARE)))
 
 
-def select(model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows) -> Outcome:
+def select(
+    model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, narrow: Array | None
+) -> Outcome:
     """The active components' statistics, for a model that `normaliser` already describes."""
-    return _partial_pass(model, active, normaliser, rows, updated=False)
+    return _partial_pass(model, active, normaliser, rows, narrow, updated=False)
 
 
-def update(model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows) -> Outcome:
+def update(
+    model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, narrow: Array | None
+) -> Outcome:
     """The same after the active components have changed. It fails if too many rows drifted."""
-    outcome = _partial_pass(model, active, normaliser, rows, updated=True)
+    outcome = _partial_pass(model, active, normaliser, rows, narrow, updated=True)
     fits = (outcome.drifted_rows > 0) & (outcome.drifted_rows <= redo_capacity(rows))
     return when(fits, lambda: _redo_drifted(model, active, outcome, rows), outcome)
 
@@ -81,12 +85,18 @@ class _Batches(NamedTuple):
     kernel: Kernel
     real: Bool[Array, "batches width"]  # False for padding
     count: Count
+    narrow: Array | None  # of the type in which to score, if not that of the fit
 
     def masses(self, features: PyTree, anchor: Array, scratch: Array) -> tuple[Array, Array]:
         """Each component's likelihood over the anchor, written into `scratch`, and their sum."""
 
         def next_batch(number: Array, sofar: tuple[Array, Array]) -> tuple[Array, Array]:
-            scores = self.kernel.part(number).scores(features)
+            kernel = self.kernel.part(number)
+            scores = (
+                kernel.scores(features)
+                if self.narrow is None
+                else kernel.narrow_scores(features, self.narrow.dtype)
+            )
             masses = jnp.where(self.real[number][:, None], jnp.exp(scores - anchor[None]), 0)
             written = jax.lax.dynamic_update_index_in_dim(sofar[0], masses, number, 0)
             return written, sofar[1] + jnp.sum(written[number], axis=0)
@@ -103,7 +113,12 @@ class _Batches(NamedTuple):
 
 
 def _partial_pass(
-    model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, updated: bool
+    model: Mixture,
+    active: Mask,
+    normaliser: Normaliser,
+    rows: Rows,
+    narrow: Array | None,
+    updated: bool,
 ) -> Outcome:
     groups, idle_weight = model.groups, jnp.sum(jnp.where(active, 0, model.weights))
     gathers = [active_batches(own) for own in mixture_pass.split(active, groups)]
@@ -115,6 +130,7 @@ def _partial_pass(
                 kernel.part(jnp.minimum(index, group.n_components - 1)),
                 index < group.n_components,
                 count,
+                narrow,
             )
             for kernel, group, (index, count) in zip(kernels, groups, gathers, strict=True)
         ]
@@ -133,7 +149,8 @@ def _partial_pass(
                 changed = total = idle_weight * rest + sum(parts)
             else:
                 changed = safe_divide(jnp.maximum(total - sum(parts), 0), idle_weight)
-            drifted = _has_drifted(total, tile.weights)
+                total = jnp.maximum(total, sum(parts))
+            drifted = _has_drifted(total, tile.weights) & updated
             counted = jnp.where(drifted, 0, tile.weights)
             scale = jnp.where(counted > 0, counted / total, 0)
             sums = [s.sums(f, m, scale) for s, f, m in zip(stacks, features, masses, strict=True)]
@@ -154,6 +171,11 @@ def _partial_pass(
         ]
         statistics = mixture_pass.collect(kernels, in_order)
         rounding = mixture_pass.pass_rounding(weights, groups, kernels)
+        if narrow is not None:
+            rounding = jnp.maximum(
+                rounding,
+                jnp.minimum(rounding * epsilon(narrow) / epsilon(rounding), MOST_NARROW_ERROR),
+            )
         return Outcome(
             Expectation(statistics, log_likelihood, rounding),
             normaliser._replace(**{"total" if updated else "rest": changed}),

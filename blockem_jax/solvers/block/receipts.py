@@ -4,9 +4,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
 from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.block.partial import Outcome, redo_capacity
 from blockem_jax.solvers.block.schedule import Count, Ledger, Mask, Plan
 
 
@@ -23,6 +25,48 @@ class Work(eqx.Module):
     logspace_rows: Count
     incremental_normalizer: Flag
     normalizer_audit_max_abs_error: Scalar  # 0 in rounds without an audit
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        before: Outcome,
+        after: Outcome,
+        planned_exact: Flag,
+        exact: Flag,
+        error: Scalar,
+        rows: Rows,
+    ) -> "Work":
+        def real(value: Array) -> Scalar:
+            return value.astype(rows.dtype)
+
+        size, n_active, capacity = len(plan.active), real(jnp.sum(plan.active)), redo_capacity(rows)
+        redone = (after.drifted_rows > 0) & (after.drifted_rows <= capacity)
+        passes = real(before.columns > 0) + real(~plan.everything)
+        gathered = real(before.columns + after.columns)
+        columns = gathered + size * (real(exact) + real(redone) * capacity / len(rows))
+        return cls(
+            density_columns=columns,
+            responsibility_columns=columns,
+            expected_columns=passes * n_active + size * real(planned_exact),
+            reused_columns=jnp.maximum(passes * size - gathered, 0),
+            expected_reused_columns=passes * (size - n_active),
+            logspace_rows=after.drifted_rows,
+            incremental_normalizer=~plan.everything & (after.drifted_rows <= capacity),
+            normalizer_audit_max_abs_error=error,
+        )
+
+
+class Timing(eqx.Module):
+    """Wall time by phase. The first round's includes compilation."""
+
+    scheduling_seconds: Scalar
+    e_step_seconds: Scalar
+    m_step_seconds: Scalar
+    candidate_seconds: Scalar
+    audit_seconds: Scalar
+    accounting_seconds: Scalar
+    total_seconds: Scalar
 
 
 class BlockReceipt(eqx.Module):
@@ -44,6 +88,7 @@ class BlockReceipt(eqx.Module):
     schedule_reused: Flag
     escape_attempted: Flag
     work: Work
+    timing: Timing | None = None
 
     @classmethod
     def of(
@@ -93,6 +138,8 @@ class BlockReceipt(eqx.Module):
         """For each assumption that links the budget to saved work, the rounds that broke it."""
         allowed = jnp.maximum(self.budget_fraction * self.eligible_cost, self.forced_cost)
         budgeted = ~(self.full_refresh | self.degenerate_round | self.escape_attempted)
+        # One block always runs, and a wave keeps the budget of its first round.
+        budgeted &= (self.n_active > 1) & ~self.schedule_reused
         return {
             "over_budget": budgeted & (self.selected_cost > allowed * (1 + 1e-5)),
             "extra_density_columns": self.work.density_columns > self.work.expected_columns,

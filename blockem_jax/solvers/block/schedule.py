@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     forced: Mask  # starved blocks
     dormant: Mask
     everything: Flag  # whether no live block sits out
-    budgeted: Flag  # whether the budget decided it
+    chosen: Flag  # whether the budget decided it
     refresh: Flag
     degenerate: Flag
     reused: Flag
@@ -132,7 +132,7 @@ def plan_round(
         forced=forced & ~whole,
         dormant=live & ~eligible & ~whole,
         everything=jnp.all(active == (weights > 0)),
-        budgeted=~whole & ~degenerate,
+        chosen=~refresh & ~escape & ~degenerate,
         refresh=refresh,
         degenerate=degenerate,
         reused=reused,
@@ -146,7 +146,9 @@ def record(
     """The ledger after an accepted round, and whether that round completed a sweep."""
     had_turn = ledger.had_turn | plan.active
     swept = jnp.all(had_turn | ~plan.eligible)
-    new_wave = jnp.where(plan.budgeted, options.schedule_wave_rounds - 1, 0).astype(jnp.int32)
+    new_wave = jnp.where(
+        plan.chosen & ~plan.everything, options.schedule_wave_rounds - 1, 0
+    ).astype(jnp.int32)
     return ledger._replace(
         gains=jnp.where(plan.active, jnp.where(gains > 0, gains, 0), ledger.gains),
         skipped=jnp.where(plan.active, 0, ledger.skipped + 1),

@@ -1,24 +1,25 @@
-"""One round of block EM: plan, E-step, M-step, and scoring the candidate."""
+"""Block EM's options, and the order of a round."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
-from blockem_jax.models.base import Expectation, LatentModel, Scalar
+from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import MixtureStatistics, split, sweep
-from blockem_jax.models.mixture_update import Update
-from blockem_jax.numerics.control import choose, replace, when
-from blockem_jax.solvers.base import Flag, Limits, Proof, Report, Solver, State, measure_q_gain
-from blockem_jax.solvers.block import partial, schedule
+from blockem_jax.models.preparing import cast
+from blockem_jax.numerics.control import choose, is_traced, replace, when
+from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
+from blockem_jax.solvers.block import phases, schedule
+from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
-from blockem_jax.solvers.block.receipts import BlockReceipt, Work
+from blockem_jax.solvers.block.policies import Arm, Context, Controller
+from blockem_jax.solvers.block.receipts import BlockReceipt, Timing, Work
 from blockem_jax.solvers.block.schedule import Ledger, Mask, Plan
 
 
@@ -26,6 +27,17 @@ class Memory(NamedTuple):
     ledger: Ledger
     normaliser: Normaliser
     split_for: Mask  # the selection that the normaliser is split for; all False if none
+    costs: PerComponent
+    controller: Controller | None
+
+
+class Choice(NamedTuple):
+    ledger: Ledger
+    plan: Plan
+    fraction: ArrayLike
+    context: Context
+    arm: Arm | None
+    planned_exact: Flag
 
 
 class BlockEM(Solver):
@@ -34,12 +46,22 @@ class BlockEM(Solver):
     A round spends at most `budget_fraction` of the cost of updating every eligible component,
     scores only those it updates, and leaves the others' parameters unchanged bit for bit. It
     wins where a few of many components are hard, and loses where they all move together.
+
+    - `policy`: a `Bandit` or `DesignModel` that chooses the budget instead.
+    - `cost_model`: free parameters ("structural"), or time ("measured"; host loop only).
+    - `compute_dtype`: a narrower type for the scores of partial rounds. Sums stay wide.
+    - `timed`: put phase times in the history. It slows the fit, and needs the host loop.
     """
 
     budget_fraction: ArrayLike
     schedule: Schedule
     safeguards: Safeguards
+    policy: Controller | None
     freeze: Freeze | None
+    measured: PerComponent | None
+    narrow: Any  # an empty array of the compute type, since a dtype is no pytree leaf
+    cost_model: str = eqx.field(static=True)
+    timed: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -48,13 +70,26 @@ class BlockEM(Solver):
         full_tree_every_round: bool = False,
         schedule: Schedule | None = None,
         safeguards: Safeguards | None = None,
+        policy: Controller | None = None,
         freeze: Freeze | None = None,
+        cost_model: Literal["structural", "measured"] = "structural",
+        compute_dtype: Any = None,
+        timed: bool = False,
     ) -> None:
         fraction = as_real(budget_fraction, "budget_fraction", high=1, open_low=True)
+        if cost_model not in ("structural", "measured"):
+            raise ValueError(f"cost_model must be 'structural' or 'measured', not {cost_model!r}.")
+        if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
+            raise TypeError(f"compute_dtype must be a floating-point type, not {compute_dtype!r}.")
+        if full_tree_every_round and policy is not None:
+            raise ValueError("full_tree_every_round leaves a policy nothing to choose. Drop one.")
         self.budget_fraction = 1.0 if full_tree_every_round else fraction
-        self.schedule = _of_kind(schedule or Schedule(), Schedule, "schedule")
-        self.safeguards = _of_kind(safeguards or Safeguards(), Safeguards, "safeguards")
-        self.freeze = freeze and _of_kind(freeze, Freeze, "freeze")
+        self.schedule = _of_kind(schedule, Schedule, "schedule") or Schedule()
+        self.safeguards = _of_kind(safeguards, Safeguards, "safeguards") or Safeguards()
+        self.policy = _of_kind(policy, Controller, "policy")
+        self.freeze = _of_kind(freeze, Freeze, "freeze")
+        self.narrow = None if compute_dtype is None else jnp.zeros(0, compute_dtype)
+        self.cost_model, self.timed, self.measured = cost_model, bool(timed), None
 
     @staticmethod
     def supports(model: LatentModel) -> bool:
@@ -67,167 +102,141 @@ class BlockEM(Solver):
         patience = jnp.where(jnp.asarray(self.budget_fraction) >= 1, 1, guards.stall_patience)
         return Limits(guards.escape_after_rejections, patience, guards.accept_tolerance)
 
-    def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
+    @property
+    def is_eager(self) -> bool:
+        return self.timed
+
+    def calibrated(self, model: LatentModel, rows: Rows) -> "BlockEM":
         if not isinstance(model, Mixture) or not self.supports(model):
             raise TypeError(
                 f"BlockEM updates a Mixture one component at a time, and {type(model).__name__} "
                 "has no such blocks. Use EM() or WindowEM()."
             )
-        expectation, normaliser = _full_pass(model, rows)
+        if self.cost_model == "structural" or self.measured is not None:
+            return self
+        if is_traced((model, rows, jnp.negative(0))):
+            raise TypeError(
+                "cost_model='measured' needs the host loop. Use 'structural' under a transform."
+            )
+        return replace(self, measured=measured_costs(model, rows))
+
+    def start(self, model: Any, rows: Rows, key: PRNGKeyArray) -> State:
+        expectation, normaliser = phases.full_pass(model, rows)
         memory = Memory(
-            Ledger.empty(model.weights), normaliser, jnp.zeros(model.n_components, bool)
+            ledger=Ledger.empty(model.weights),
+            normaliser=normaliser,
+            split_for=jnp.zeros(model.n_components, bool),
+            costs=structural_costs(model) if self.measured is None else self.measured,
+            controller=cast(self.policy, rows.dtype),
         )
         return State.of(model, expectation, rows, memory)
 
     def recover(self, state: State, refused: State) -> State:
         ledger = state.memory.ledger.refused(refused.memory.ledger)
-        return replace(state, memory=state.memory._replace(ledger=ledger))
+        return replace(
+            state, memory=state.memory._replace(ledger=ledger, controller=refused.memory.controller)
+        )
+
+    def details(self, state: State, rows: Rows) -> Controller | None:
+        return state.memory.controller
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
-        model, ledger, guards = state.model, state.memory.ledger, self.safeguards
-        costs, total = _structural_costs(model), rows.summary.total_weight
-        fraction = self.budget_fraction
-        escape = ledger.rejections >= guards.escape_after_rejections
-        plan = schedule.plan_round(ledger, model.weights, costs, fraction, self.schedule, escape)
-
-        before, selecting = _e_step(state, plan, rows)
-        statistics = before.expectation.statistics
-        update = Update(model, statistics, rows, plan.active, before.normaliser.log_likelihood)
-        candidate = update.maximise(guards.boundary_weight_step)
-        block_gains, gain, size = update.gains(candidate)
-        report = measure_q_gain(
-            replace(state, statistics=statistics), gain, size, rows, Proof.Q_OR_OBJECTIVE
+        if self.timed and is_traced(state):
+            raise TypeError("timed=True needs the host loop. Call fit outside jit, vmap and scan.")
+        watch, boundary = Stopwatch(self.timed), self.safeguards.boundary_weight_step
+        choice = watch.run("scheduling", BlockEM._choose, self, state, rows)
+        plan = choice.plan
+        before = watch.run("e_step", phases.e_step, state, plan, rows, self.narrow)
+        candidate = watch.run("m_step", phases.m_step, state, plan, before, boundary, rows)
+        after = watch.run(
+            "candidate", phases.score, candidate.model, plan, before, rows, self.narrow
         )
-        certified = jnp.isfinite(gain) & (report.q_gain >= -report.progress_rounding)
-        q_gain = jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
+        wanted = choice.planned_exact | ~candidate.certified
+        audited = watch.run("audit", phases.audit, candidate.model, plan, after, wanted, rows)
+        proposed, report = watch.run(
+            "accounting", BlockEM._account, self, state, choice, before, candidate, *audited, rows
+        )
+        if self.timed:
+            report = report._replace(
+                receipt=replace(report.receipt, timing=Timing(**watch.readings()))
+            )
+        return proposed, report
 
+    def _choose(self, state: State, rows: Rows) -> Choice:
+        model, memory, options = state.model, state.memory, self.schedule
+        ledger = memory.ledger
+        if model.has_statistics:  # their M-steps cost next to nothing beside a pass
+            fresh = state.exact & options.lookahead & (ledger.rounds > 0) & (ledger.rejections == 0)
+            ledger = ledger._replace(
+                gains=when(fresh, lambda: phases.gains_on_offer(state, rows), ledger.gains)
+            )
+        context = Context.of(
+            ledger.gains, memory.costs, schedule.eligibility(ledger, model.weights, options)[1]
+        )
+        arm, fraction = None, self.budget_fraction
+        if memory.controller is not None:
+            arm = memory.controller.choose(context)
+            fraction = memory.controller.budgets[arm]
+        escape = ledger.rejections >= self.safeguards.escape_after_rejections
+        plan = schedule.plan_round(ledger, model.weights, memory.costs, fraction, options, escape)
         # An audit just before a refresh also gives that refresh its statistics.
-        audit_due = (ledger.since_audit + 1 >= guards.objective_audit_interval) | (
-            ~plan.refresh & (ledger.since_refresh + 2 >= self.schedule.full_refresh_interval)
+        refresh_next = ~plan.refresh & (ledger.since_refresh + 2 >= options.full_refresh_interval)
+        audit_due = ledger.since_audit + 1 >= self.safeguards.objective_audit_interval
+        return Choice(
+            ledger, plan, fraction, context, arm, plan.everything | refresh_next | audit_due
         )
-        planned_exact = plan.everything | audit_due
-        after, exact, drift = _score(candidate, plan, before, planned_exact | ~certified, rows)
 
-        ledger_after, swept = schedule.record(
-            ledger, plan, block_gains / total, exact, self.schedule
+    def _account(
+        self,
+        state: State,
+        choice: Choice,
+        before: Outcome,
+        candidate: phases.Candidate,
+        after: Outcome,
+        exact: Flag,
+        drift: Scalar,
+        rows: Rows,
+    ) -> tuple[State, Report]:
+        plan, memory, weights = choice.plan, state.memory, state.model.weights
+        ledger, swept = schedule.record(
+            choice.ledger, plan, candidate.block_gains, exact, self.schedule
         )
         if self.freeze is not None:
-            ledger_after = schedule.freeze_vanished(
-                ledger_after, model.weights, candidate.weights, self.freeze
+            ledger = schedule.freeze_vanished(ledger, weights, candidate.model.weights, self.freeze)
+        proposed = State.of(candidate.model, after.expectation, rows)
+        q_gain = candidate.report.q_gain
+        gain = jnp.where(candidate.certified, q_gain, proposed.objective - state.objective)
+        work = Work.of(plan, before, after, choice.planned_exact, exact, drift, rows)
+
+        controller = memory.controller
+        if controller is not None:
+            columns = (before.columns + after.columns).astype(rows.dtype)
+            reward = choice.context.reward(gain, jnp.where(plan.everything, len(weights), columns))
+            chose = plan.chosen & ~plan.reused
+            controller = choose(
+                chose, controller.learn(choice.context, choice.arm, reward), controller
             )
-        memory = Memory(ledger_after, after.normaliser, plan.active & ~exact)
-        proposed = State.of(candidate, after.expectation, rows, memory)
+        memory = Memory(ledger, after.normaliser, plan.active & ~exact, memory.costs, controller)
         rounding = jnp.where(
             exact, proposed.rounding, jnp.maximum(proposed.rounding, state.rounding)
         )
-        work = _count_work(plan, before, after, selecting, planned_exact, exact, drift, rows)
-        return replace(proposed, exact=exact, rounding=rounding), report._replace(
-            q_gain=q_gain,
-            progress=jnp.where(certified, q_gain, jnp.abs(proposed.objective - state.objective)),
-            completes_sweep=swept,
-            receipt=BlockReceipt.of(
-                plan, ledger, model.weights, costs, fraction, block_gains / total, q_gain, work
-            ),
+        receipt = BlockReceipt.of(
+            plan,
+            choice.ledger,
+            weights,
+            memory.costs,
+            choice.fraction,
+            candidate.block_gains,
+            q_gain,
+            work,
         )
+        report = candidate.report._replace(
+            progress=jnp.abs(gain), completes_sweep=swept, receipt=receipt
+        )
+        return replace(proposed, exact=exact, rounding=rounding, memory=memory), report
 
 
 def _of_kind(value: Any, kind: type, name: str) -> Any:
-    if not isinstance(value, kind):
+    if value is not None and not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}.")
     return value
-
-
-def _structural_costs(model: Mixture) -> PerComponent:
-    sizes = [group.n_components for group in model.groups]
-    return jnp.asarray(
-        np.repeat([group.n_parameters for group in model.groups], sizes), model.weights.dtype
-    )
-
-
-def _full_pass(model: Mixture, rows: Rows) -> tuple[Expectation, Normaliser]:
-    expectation, log_likelihood = sweep(model.weights, model.groups, rows, keep_normaliser=True)
-    assert log_likelihood is not None
-    return expectation, Normaliser.exact(log_likelihood)
-
-
-def _keeping_inactive(
-    outcome: Outcome, old: MixtureStatistics, active: Mask, model: Mixture
-) -> Outcome:
-    new = outcome.expectation.statistics
-    groups = zip(split(active, model.groups), new.groups, old.groups, strict=True)
-    statistics = MixtureStatistics(
-        jnp.where(active, new.counts, old.counts), tuple(choose(*entry) for entry in groups)
-    )
-    return outcome._replace(expectation=outcome.expectation._replace(statistics=statistics))
-
-
-def _e_step(state: State, plan: Plan, rows: Rows) -> tuple[Outcome, Flag]:
-    """The active statistics and the split normaliser, and whether they took a pass."""
-    model, memory, zero = state.model, state.memory, jnp.int32(0)
-    expectation = Expectation(state.statistics, jnp.zeros_like(state.objective), state.rounding)
-    needed = ~(plan.everything & state.exact) & jnp.any(plan.active != memory.split_for)
-
-    def selected() -> Outcome:
-        outcome = partial.select(model, plan.active, memory.normaliser, rows)
-        return _keeping_inactive(outcome, state.statistics, plan.active, model)
-
-    return when(needed, selected, Outcome(expectation, memory.normaliser, zero, zero)), needed
-
-
-def _score(
-    candidate: Mixture, plan: Plan, before: Outcome, wants_exact: Flag, rows: Rows
-) -> tuple[Outcome, Flag, Scalar]:
-    """The candidate's E-step, whether it is exact, and the normaliser's error if audited."""
-
-    def incrementally() -> Outcome:
-        outcome = partial.update(candidate, plan.active, before.normaliser, rows)
-        return _keeping_inactive(outcome, before.expectation.statistics, plan.active, candidate)
-
-    outcome = when(~plan.everything, incrementally, before._replace(columns=jnp.int32(0)))
-    overflowed = outcome.drifted_rows > partial.redo_capacity(rows)
-    no_error = jnp.zeros((), rows.dtype)
-
-    def exactly() -> tuple[Outcome, Scalar]:
-        expectation, normaliser = _full_pass(candidate, rows)
-        error = jnp.abs(outcome.normaliser.log_likelihood - normaliser.anchor)
-        error = jnp.max(jnp.where(rows.dense_weights() > 0, error, 0))
-        audited = outcome._replace(expectation=expectation, normaliser=normaliser)
-        return audited, jnp.where(plan.everything | overflowed, no_error, error)
-
-    exact = wants_exact | overflowed
-    outcome, error = when(exact, exactly, (outcome, no_error))
-    return outcome, exact, error
-
-
-def _count_work(
-    plan: Plan,
-    before: Outcome,
-    after: Outcome,
-    selecting: Flag,
-    planned_exact: Flag,
-    exact: Flag,
-    drift: Scalar,
-    rows: Rows,
-) -> Work:
-    def real(value: Any) -> Scalar:
-        return jnp.asarray(value).astype(rows.dtype)
-
-    size, n_active, capacity = (
-        len(plan.active),
-        real(jnp.sum(plan.active)),
-        partial.redo_capacity(rows),
-    )
-    redone = (after.drifted_rows > 0) & (after.drifted_rows <= capacity)
-    passes = real(selecting) + real(~plan.everything)
-    gathered = real(before.columns + after.columns)
-    columns = gathered + size * (real(exact) + real(redone) * capacity / len(rows))
-    return Work(
-        density_columns=columns,
-        responsibility_columns=columns,
-        expected_columns=passes * n_active + size * real(planned_exact),
-        reused_columns=jnp.maximum(passes * size - gathered, 0),
-        expected_reused_columns=passes * (size - n_active),
-        logspace_rows=after.drifted_rows,
-        incremental_normalizer=~plan.everything & (after.drifted_rows <= capacity),
-        normalizer_audit_max_abs_error=drift,
-    )

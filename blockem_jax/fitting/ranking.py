@@ -1,0 +1,74 @@
+"""Choosing among results."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from blockem_jax.fitting.result import Result
+from blockem_jax.fitting.status import Status, has_failed
+from blockem_jax.numerics.control import is_traced, replace, take
+
+
+class Marks(NamedTuple):
+    """What results are ranked by."""
+
+    demerits: Int[Array, "*results"]
+    merit: Float[Array, "*results"]
+
+    @classmethod
+    def of(cls, result: Result) -> "Marks":
+        score = result.objective if result.validation is None else result.validation
+        return _marks(jnp.asarray(result.status, jnp.int32), result.spiked, score)
+
+    def order(self) -> Int[Array, " results"]:
+        """Best first; the earlier of two equals comes first."""
+        return jnp.lexsort((-self.merit, self.demerits))
+
+
+@jax.jit
+def _marks(status: Array, spiked: Array, score: Array) -> Marks:
+    demerits = jnp.where(has_failed(status), 2, spiked.astype(jnp.int32))
+    return Marks(demerits, jnp.where(jnp.isnan(score), -jnp.inf, score))
+
+
+@jax.jit
+def pick(results: Result) -> Result:
+    return take(results, Marks.of(results).order()[0])
+
+
+def best(results: Result | Sequence[Result]) -> Result:
+    """The best of a batch or a list of results.
+
+    Failed runs are dropped, and so are those with a spike on a handful of rows if any run has
+    none. The highest validation score wins, or the highest objective if there is none. If every
+    run failed, the one returned says why.
+    """
+    if not isinstance(results, Result):
+        if not results:
+            raise ValueError("best needs at least one result.")
+        if len({result.validation is None for result in results}) > 1:
+            raise ValueError("Only some results have a validation score, so they cannot be ranked.")
+        marks = [Marks.of(result) for result in results]
+        if not is_traced(marks):
+            ranks = [(int(mark.demerits), -float(mark.merit)) for mark in marks]
+            return results[ranks.index(min(ranks))]
+        results = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+    assert isinstance(results, Result)
+    if jnp.ndim(results.objective) != 1:
+        raise ValueError(
+            "best needs results with one batch axis, as vmap over fit gives, but the objective "
+            f"has shape {jnp.shape(results.objective)}."
+        )
+    winner = pick(results)
+    return winner if is_traced(winner) else as_on_host(winner)
+
+
+def as_on_host(result: Result) -> Result:
+    """A compiled loop's result in the form that the host loop gives."""
+    rounds = int(result.rounds)
+    history = jax.device_put(take(jax.tree.map(np.asarray, result.history), slice(rounds)))
+    return replace(result, status=Status(int(result.status)), history=history)

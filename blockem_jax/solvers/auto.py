@@ -1,0 +1,187 @@
+"""The default solver: plain EM for as long as that is fast, then whatever speeds it up."""
+
+import enum
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
+from blockem_jax.solvers import extrapolation, secants
+from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
+from blockem_jax.solvers.em import report_on
+from blockem_jax.solvers.extrapolation import difference
+from blockem_jax.solvers.secants import Secants
+from blockem_jax.solvers.window import WindowEM, count_parameters
+
+Count = Int[Array, ""]
+
+# EM counts as slow once a round gains this share of what the one before it did.
+_SLOW = 0.15
+_FIRST_RADIUS = 0.1
+_LEAPS_REFUSED_IN_A_ROW = 2
+# With fewer rows for each parameter, the noise of a window leads to worse optima than EM's.
+_WINDOW_ROWS_PER_PARAMETER = 200
+# On less data, window epochs cost far more to compile than they can save.
+_FEWEST_WINDOW_ROWS = 50_000
+_WINDOW_EM = WindowEM(n_blocks=32, window=3)
+_MOST_EPOCHS = 12
+_LEAST_EPOCH_GAIN = 3e-4
+
+
+class Method(enum.IntEnum):
+    """What a round of the default solver ran."""
+
+    EM = 1
+    WINDOW = 2
+    QUASI_NEWTON = 3
+
+
+class AutoReceipt(NamedTuple):
+    method: Count  # a `Method`
+    epochs: Count  # window epochs within the round
+
+
+class Memory(NamedTuple):
+    secants: Secants
+    move: Any  # from the previous model to this one; 0 if no secant should be drawn through it
+    em_step: Any  # from the previous model
+    gain: Scalar  # of that step
+    slow: Flag
+    windows_tried: Flag
+    radius: Scalar
+    length: Scalar  # of the last leap
+    refusals: Count
+    horizon: Scalar
+    key: Any
+
+
+class Auto(Solver):
+    """The solver that `fit` uses unless told otherwise.
+
+    It is plain EM until that slows down. Then, on large data, one round runs some window epochs,
+    and after that each round adds a quasi-Newton leap to the EM step. Every round is gated on the
+    exact objective, and the fit ends at a fixed point of full EM. `history.receipt.method` says
+    what each round ran.
+    """
+
+    always_exact: ClassVar[bool] = True
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(rejections=_LEAPS_REFUSED_IN_A_ROW + 1)
+
+    def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
+        state = State.of(model, model.expect(rows), rows)
+        if not model.extrapolates:
+            return state
+        still, no, one = difference(model, model), jnp.array(False), jnp.ones((), rows.dtype)
+        memory = Memory(
+            secants=Secants.empty(model),
+            move=still,
+            em_step=still,
+            gain=jnp.inf * one,
+            slow=no,
+            windows_tried=no,
+            radius=_FIRST_RADIUS * one,
+            length=0 * one,
+            refusals=jnp.int32(0),
+            horizon=one,
+            key=key,
+        )
+        return replace(state, memory=memory)
+
+    def recover(self, state: State, refused: State) -> State:
+        tried = refused.memory
+        if tried is None:
+            return state
+        memory = tried._replace(
+            move=difference(state.model, state.model),
+            radius=jnp.where(tried.length > 0, tried.length / 3, tried.radius),
+            refusals=state.memory.refusals + 1,
+        )
+        return replace(state, memory=memory)
+
+    def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
+        model, memory = state.model, state.memory
+        target = model.m_step(state.statistics, rows)
+        report, no = report_on(target, state, rows), jnp.array(False)
+        if memory is None:
+            report = report._replace(receipt=AutoReceipt(jnp.int32(Method.EM), jnp.int32(0)))
+            return extrapolation.conclude_round(target, no, report, rows, None)
+
+        em_step = difference(target, model)
+        slow = memory.slow | (report.q_gain > _SLOW * memory.gain)
+        hurry = slow & extrapolation.is_ascent(report)
+        known = memory.secants.plus(memory.move, difference(memory.em_step, em_step))
+        known = choose(memory.refusals > 0, memory.secants, known)
+        found = secants.direction(model, known, em_step, memory.radius)
+
+        windowed, epochs, by_windows = target, jnp.int32(0), no
+        if _suits_windows(model, rows):
+            by_windows = hurry & ~memory.windows_tried
+            windowed, epochs = when(
+                by_windows,
+                lambda: _window_epochs(target, state.objective, by_windows, rows, memory.key),
+                (windowed, epochs),
+            )
+        wanted = hurry & ~by_windows & (memory.refusals < _LEAPS_REFUSED_IN_A_ROW)
+        candidate, leapt = extrapolation.leap(target, found.extra, wanted, rows)
+        candidate = choose(by_windows, windowed, candidate)
+
+        horizon = extrapolation.remember_horizon(memory.horizon, found.horizon, slow)
+        length = jnp.where(leapt, found.length, 0)
+        memory = Memory(
+            # Window epochs go too far for the old curvature to hold.
+            secants=choose(by_windows, Secants.empty(model), known),
+            move=difference(choose(by_windows, model, candidate), model),
+            em_step=em_step,
+            gain=report.q_gain,
+            slow=slow,
+            windows_tried=memory.windows_tried | by_windows,
+            radius=jnp.maximum(memory.radius, 2 * length),
+            length=length,
+            refusals=jnp.int32(0),
+            horizon=horizon,
+            key=memory.key,
+        )
+        method = jnp.select(
+            [by_windows, leapt], [int(Method.WINDOW), int(Method.QUASI_NEWTON)], int(Method.EM)
+        )
+        report = report._replace(
+            least_horizon=horizon, receipt=AutoReceipt(method.astype(jnp.int32), epochs)
+        )
+        return extrapolation.conclude_round(candidate, leapt | by_windows, report, rows, memory)
+
+
+def _suits_windows(model: LatentModel, rows: Rows) -> bool:
+    needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
+    return model.has_statistics and len(rows) >= needed
+
+
+def _window_epochs(
+    model: LatentModel,
+    objective: Scalar,
+    wanted: Flag,
+    rows: Rows,
+    key: PRNGKeyArray,
+) -> tuple[LatentModel, Count]:
+    """Epochs for as long as they pay, and how many that was."""
+
+    def epoch(carried: tuple[State, Count, Flag]) -> tuple[State, Count, Flag]:
+        state, done, going = carried
+        after, _ = _WINDOW_EM.propose(state, rows)
+        # The first running objective is noisier than the exact one, so it is no test of progress.
+        paid = (done == 0) | (after.objective - state.objective > _LEAST_EPOCH_GAIN)
+        taken = going & all_finite(after.model)
+        done = done + going.astype(jnp.int32)
+        return choose(taken, after, state), done, taken & paid & (done < _MOST_EPOCHS)
+
+    first = replace(_WINDOW_EM.start(model, rows, key), objective=objective)
+    last, done, _ = jax.lax.while_loop(
+        lambda c: lane_max(c[2]), epoch, (first, jnp.int32(0), wanted)
+    )
+    return last.model, done

@@ -1,0 +1,107 @@
+"""The phases of a block round that touch the model or the rows. Each can be timed on its own."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.kernel import PerComponent
+from blockem_jax.models.base import Expectation, Scalar
+from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture_pass import MixtureStatistics, split, sweep
+from blockem_jax.models.mixture_update import Update
+from blockem_jax.numerics.control import choose, replace, when
+from blockem_jax.solvers.base import Flag, Proof, Report, State, measure_q_gain
+from blockem_jax.solvers.block import partial
+from blockem_jax.solvers.block.partial import Normaliser, Outcome
+from blockem_jax.solvers.block.schedule import Mask, Plan
+
+
+class Candidate(NamedTuple):
+    model: Mixture
+    block_gains: PerComponent
+    report: Report
+    certified: Flag
+
+
+def full_pass(model: Mixture, rows: Rows) -> tuple[Expectation, Normaliser]:
+    expectation, log_likelihood = sweep(model.weights, model.groups, rows, keep_normaliser=True)
+    assert log_likelihood is not None
+    return expectation, Normaliser.exact(log_likelihood)
+
+
+def gains_on_offer(state: State, rows: Rows) -> PerComponent:
+    """What each block would gain from its M-step, for a state whose statistics are all fresh."""
+    update = Update(state.model, state.statistics, rows)
+    gains = update.gains(update.maximise())[0] / rows.summary.total_weight
+    return jnp.where(gains > 0, gains, 0)
+
+
+def _keeping_inactive(
+    outcome: Outcome, old: MixtureStatistics, active: Mask, model: Mixture
+) -> Outcome:
+    new = outcome.expectation.statistics
+    groups = zip(split(active, model.groups), new.groups, old.groups, strict=True)
+    statistics = MixtureStatistics(
+        jnp.where(active, new.counts, old.counts), tuple(choose(*entry) for entry in groups)
+    )
+    return outcome._replace(expectation=outcome.expectation._replace(statistics=statistics))
+
+
+def e_step(state: State, plan: Plan, rows: Rows, narrow: Any) -> Outcome:
+    """The active statistics and the split normaliser. An unchanged selection has them already."""
+    model, memory, zero = state.model, state.memory, jnp.int32(0)
+    expectation = Expectation(state.statistics, jnp.zeros_like(state.objective), state.rounding)
+    needed = ~(plan.everything & state.exact) & jnp.any(plan.active != memory.split_for)
+
+    def selected() -> Outcome:
+        outcome = partial.select(model, plan.active, memory.normaliser, rows, narrow)
+        return _keeping_inactive(outcome, state.statistics, plan.active, model)
+
+    return when(needed, selected, Outcome(expectation, memory.normaliser, zero, zero))
+
+
+def m_step(
+    state: State, plan: Plan, before: Outcome, boundary_step: ArrayLike | None, rows: Rows
+) -> Candidate:
+    statistics = before.expectation.statistics
+    update = Update(state.model, statistics, rows, plan.active, before.normaliser.log_likelihood)
+    model = update.maximise(boundary_step)
+    block_gains, gain, size = update.gains(model)
+    state = replace(state, statistics=statistics)
+    report = measure_q_gain(state, gain, size, rows, Proof.Q_OR_OBJECTIVE)
+    certified = jnp.isfinite(gain) & (report.q_gain >= -report.progress_rounding)
+    report = report._replace(
+        q_gain=jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
+    )
+    return Candidate(model, block_gains / rows.summary.total_weight, report, certified)
+
+
+def score(candidate: Mixture, plan: Plan, before: Outcome, rows: Rows, narrow: Any) -> Outcome:
+    """The candidate's E-step, from its active components and the normaliser."""
+
+    def incrementally() -> Outcome:
+        outcome = partial.update(candidate, plan.active, before.normaliser, rows, narrow)
+        return _keeping_inactive(outcome, before.expectation.statistics, plan.active, candidate)
+
+    return when(~plan.everything, incrementally, before._replace(columns=jnp.int32(0)))
+
+
+def audit(
+    candidate: Mixture, plan: Plan, outcome: Outcome, wanted: Flag, rows: Rows
+) -> tuple[Outcome, Flag, Scalar]:
+    """An exact E-step if one is wanted or needed; whether it was; and the normaliser's error."""
+    overflowed = outcome.drifted_rows > partial.redo_capacity(rows)
+    no_error = jnp.zeros((), rows.dtype)
+
+    def exactly() -> tuple[Outcome, Scalar]:
+        expectation, normaliser = full_pass(candidate, rows)
+        error = jnp.abs(outcome.normaliser.log_likelihood - normaliser.anchor)
+        error = jnp.max(jnp.where(rows.dense_weights() > 0, error, 0))
+        audited = outcome._replace(expectation=expectation, normaliser=normaliser)
+        return audited, jnp.where(plan.everything | overflowed, no_error, error)
+
+    exact = wanted | overflowed
+    outcome, error = when(exact, exactly, (outcome, no_error))
+    return outcome, exact, error

@@ -1,0 +1,81 @@
+"""What the accelerated solvers share: steps as vectors, and leaps that fall back to plain EM."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.preparing import is_sound
+from blockem_jax.numerics.control import choose, when
+from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.solvers.base import Flag, Proof, Report, State
+
+T = TypeVar("T")
+
+# The slowest mode seen is remembered for about fifty rounds.
+_HORIZON_DECAY = 0.98
+# Where EM is slow at all, slower modes may not have shown yet. Leaps make checking cheap.
+_SHORTEST_SLOW_HORIZON = 300
+_LONGEST_HORIZON = 1e4
+
+
+def difference(new: T, old: T) -> T:
+    return jax.tree.map(lambda a, b: a - b if eqx.is_inexact_array(a) else a, new, old)
+
+
+def stack(*steps: T) -> T:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *steps)
+
+
+def combine(coefficients: Float[Array, " steps"], steps: T) -> T:
+    return jax.tree.map(
+        lambda leaf: (
+            product("s,s...->...", coefficients, leaf) if eqx.is_inexact_array(leaf) else leaf[0]
+        ),
+        steps,
+    )
+
+
+def gram(model: LatentModel, steps: Any) -> Float[Array, "steps steps"]:
+    """Inner products of stacked steps in the model's own metric, which is free of units."""
+    leaves = jax.tree.leaves(jax.vmap(model.whiten)(steps))
+    flat = jnp.concatenate(
+        [a.reshape(len(a), -1) for a in leaves if eqx.is_inexact_array(a)], axis=1
+    )
+    return inner_products(flat, flat)
+
+
+def is_ascent(report: Report) -> Flag:
+    """Whether the plain EM step is in order. If not, the gate must see it as it is."""
+    return jnp.isfinite(report.q_gain) & (report.q_gain > 0)
+
+
+def leap(target: LatentModel, extra: Any, wanted: Flag, rows: Rows) -> tuple[LatentModel, Flag]:
+    """`target` moved on by `extra` if that is wanted and stays in the parameter space."""
+
+    def moved() -> tuple[LatentModel, Flag]:
+        candidate = target.moved(extra, rows)
+        sound = is_sound(candidate)
+        return choose(sound, candidate, target), sound
+
+    return when(wanted, moved, (target, jnp.array(False)))
+
+
+def remember_horizon(horizon: Scalar, seen: Scalar, slow: Flag) -> Scalar:
+    """The longest time constant of EM lately, which bounds the gain that one EM step hides."""
+    seen = jnp.where(slow, jnp.fmax(seen, _SHORTEST_SLOW_HORIZON), 1)
+    return jnp.clip(jnp.maximum(_HORIZON_DECAY * horizon, seen), 1, _LONGEST_HORIZON)
+
+
+def conclude_round(
+    candidate: LatentModel, leapt: Flag, report: Report, rows: Rows, memory: Any
+) -> tuple[State, Report]:
+    """Score the candidate. A leap has no Q certificate, so the exact objective must decide."""
+    return State.of(candidate, candidate.expect(rows), rows, memory), report._replace(
+        proof=jnp.where(leapt, int(Proof.OBJECTIVE), int(Proof.Q_AND_OBJECTIVE)).astype(jnp.int32),
+        q_gain=jnp.where(leapt, jnp.nan, report.q_gain),
+    )

@@ -1,0 +1,75 @@
+"""SQUAREM (Varadhan and Roland, 2008), at one pass a round."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.solvers import extrapolation
+from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
+from blockem_jax.solvers.em import report_on
+from blockem_jax.solvers.extrapolation import difference
+
+_GROWTH = 4.0
+# Below this, EM converges so fast that a leap would add nothing.
+_SHORTEST_LEAP = 1.2
+
+
+class Memory(NamedTuple):
+    step: Any  # the EM step from the previous model
+    primed: Flag  # whether that step was the one taken
+    longest: Scalar  # the step length allowed
+    length: Scalar  # the one last tried
+    horizon: Scalar
+
+
+class SquaremReceipt(NamedTuple):
+    step_length: Scalar  # 1 for a plain EM round
+
+
+class Squarem(Solver):
+    """EM with squared extrapolation: plain rounds alternate with leaps along the last two steps.
+
+    A leap is kept only if the exact objective does not fall, so the fit stays monotone.
+    """
+
+    always_exact: ClassVar[bool] = True
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(rejections=1)
+
+    def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
+        one = jnp.ones((), rows.dtype)
+        memory = Memory(difference(model, model), jnp.array(False), _GROWTH * one, one, one)
+        return State.of(model, model.expect(rows), rows, memory)
+
+    def recover(self, state: State, refused: State) -> State:
+        longest = jnp.maximum(_GROWTH, refused.memory.length / 2)
+        return replace(state, memory=refused.memory._replace(longest=longest))
+
+    def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
+        model, memory = state.model, state.memory
+        target = model.m_step(state.statistics, rows)
+        report, step = report_on(target, state, rows), difference(target, model)
+        first_and_bend = extrapolation.stack(memory.step, difference(step, memory.step))
+        squares = jnp.diagonal(extrapolation.gram(model, first_and_bend))
+        wanted = jnp.where(memory.primed, jnp.sqrt(safe_divide(squares[0], squares[1])), 1)
+        length = jnp.clip(wanted, 1, memory.longest)
+        extra = extrapolation.combine(jnp.stack([2 * (length - 1), length**2 - 1]), first_and_bend)
+        worthwhile = (length > _SHORTEST_LEAP) & extrapolation.is_ascent(report)
+        candidate, leapt = extrapolation.leap(target, extra, worthwhile, rows)
+
+        horizon = extrapolation.remember_horizon(memory.horizon, wanted, leapt)
+        longest = jnp.where(leapt & (wanted > length), _GROWTH * memory.longest, memory.longest)
+        report = report._replace(
+            completes_sweep=~leapt,
+            least_horizon=horizon,
+            receipt=SquaremReceipt(jnp.where(leapt, length, 1)),
+        )
+        memory = Memory(step, ~leapt, longest, length, horizon)
+        return extrapolation.conclude_round(candidate, leapt, report, rows, memory)
