@@ -36,7 +36,7 @@ def show(name, seconds, rounds, objective, status):
 
 def race_ours(name, start, x, solver):
     options = {"max_rounds": 1000, "tol": 1e-4}
-    bem.fit(start, x, solver, max_rounds=1, tol=None)  # compiles
+    bem.fit(start, x, solver, max_rounds=2, tol=None)  # compiles
     curve = []
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning):

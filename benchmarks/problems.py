@@ -68,13 +68,17 @@ def photo_patches(rng, name="china.jpg", side=6, count=60_000):
     return patches + rng.random(patches.shape, np.float32)
 
 
-def few_hard_pairs(rng, size=64, dim=4, rows=200_000, pairs=3):
+def few_hard_pairs(rng, size=64, dim=4, rows=200_000, pairs=3, gap=1.5):
     """Clusters that lie well apart, but for a few pairs that overlap."""
-    centres = 8 * rng.standard_normal((size, dim))
+    corners = rng.choice(4**dim, size, replace=False)
+    centres = 9 * np.transpose(np.unravel_index(corners, (4,) * dim)) + rng.standard_normal(
+        (size, dim)
+    )
     offsets = rng.standard_normal((pairs, dim))
-    centres[:pairs] = centres[-pairs:] + 1.5 * offsets / np.linalg.norm(offsets, axis=1)[:, None]
+    centres[:pairs] = centres[-pairs:] + gap * offsets / np.linalg.norm(offsets, axis=1)[:, None]
     start = unit_start(centres + 0.5 * rng.standard_normal(centres.shape), full=True)
-    return Problem(scatter_around(rng, centres, rows), start)
+    # Unequal shares, which EM is slow to find where clusters overlap.
+    return Problem(scatter_around(rng, np.r_[centres, centres[:pairs]], rows), start)
 
 
 def overlapping_line(rng, rows=1_000_000):

@@ -179,16 +179,19 @@ def test_rejections_restore_everything_then_escape_then_stop(error, verdict):
 
 
 def test_an_escape_can_succeed():
-    start, x = problem()
-    # One block always errs, and has the largest score. Only a full round outweighs its loss.
-    errors = np.where(np.arange(16) == 5, 1.5, 0)
-    start = Saboteur.start(np.r_[GRID[:5] - 9, GRID[5:6] - 20, GRID[6:] - 9], 1, errors)
-    solver = bem.BlockEM(1 / 16, safeguards=Safeguards(escape_after_rejections=1))
-    history = run(solver, 60, start, x).history
-    escapes = np.flatnonzero(history.receipt.escape_attempted)
-    assert history.accepted[escapes[0]]
-    assert not history.accepted[escapes[0] - 1]
-    assert history.receipt.active[escapes[0]].all()
+    # One block always errs and tops the scores. Only the gains of a full round outweigh its loss.
+    start = Saboteur.start(GRID + 0.5, 1, error=np.where(np.arange(16) == 5, 0.2, 0))
+    _, x = problem()
+    x[5 * 375 : 6 * 375] += np.float32(2)
+    x[:750] = support.clusters([[1, 0], [2.5, 2]], 750)[0]
+    schedule = Schedule(lookahead=False)
+    solver = bem.BlockEM(
+        1 / 16, schedule=schedule, safeguards=Safeguards(escape_after_rejections=1)
+    )
+    history = bem.fit(start, x, solver, max_rounds=3, tol=None).history
+    assert history.accepted.tolist() == [True, False, True]
+    assert history.receipt.escape_attempted.tolist() == [False, False, True]
+    assert history.receipt.n_active.tolist() == [16, 1, 16]
 
 
 def test_without_a_certificate_the_exact_objective_decides():

@@ -53,7 +53,11 @@ def test_ten_rounds_match_scikit_learn(family, kind):
     assert_close(result.objective, reference.score(x), 1e-10)
 
 
-@pytest.mark.parametrize("solver", [bem.EM(), bem.BlockEM(0.34)], ids=["EM", "BlockEM"])
+@pytest.mark.parametrize(
+    "solver",
+    [bem.EM(), bem.BlockEM(0.34), bem.Squarem(), bem.Auto()],
+    ids=lambda s: type(s).__name__,
+)
 @given(
     seed=st.integers(0, 2**31),
     spread=st.sampled_from([0.5, 3, 30, 3000]),

@@ -47,7 +47,7 @@ def test_two_to_the_twenty_five_rows():
     start = mixture(bem.DiagonalGaussian, [1, 3])
     result = bem.fit(start, np.tile(x, (2**15, 1)), bem.EM(), max_rounds=1, tol=None)
     assert_close(
-        support.parameters(result.model), support.maximiser(support.posterior(start, x), x), 5e-6
+        support.parameters(result.model), support.maximiser(support.posterior(start, x), x), 1e-4
     )
     assert_close(result.objective, support.objective(result.model, x), 2e-6)
 

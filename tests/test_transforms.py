@@ -15,7 +15,7 @@ from tests import support
 from tests.support import KEY, assert_close, overlapping
 
 START, X = overlapping(bem.DiagonalGaussian)
-SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2)]
+SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2), bem.Squarem(), bem.Auto()]
 every_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s).__name__)
 
 
@@ -126,13 +126,13 @@ def test_new_values_retrace_nothing_under_jit():
     assert objective(other, x, bem.BlockEM(1), 1e-6, jax.random.key(1)) != first
 
 
-@pytest.mark.parametrize("solver", [None, *SOLVERS[1:]], ids=lambda s: type(s).__name__)
+@pytest.mark.parametrize("solver", [None, *SOLVERS[1:3]], ids=lambda s: type(s).__name__)
 def test_a_whole_fit_lowers_for_accelerators(solver):
     def whole(key, x):
         result = bem.fit(bem.init(bem.Gaussian, x, 4, key=key), x, solver, max_rounds=50)
         return result.model.components.covariance, result.status, result.collapsed, result.spiked
 
-    x = jax.ShapeDtypeStruct((50_000, 12), jnp.float32)
+    x = jax.ShapeDtypeStruct((200_000, 12), jnp.float32)
     text = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(KEY, x).mlir_module()
     assert "stablehlo.while" in text
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv|outfeed)", text)

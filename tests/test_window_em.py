@@ -72,7 +72,7 @@ def test_sorted_rows_in_tiny_blocks_lose_no_component():
     x[:380] = x[400:780] + np.float32(0.01)  # leaves the first cluster 20 rows
     start = support.mixture(bem.Gaussian, [[1, 1], [5, 1], [1, 5], [5, 5]], 2.0)
     em = bem.fit(start, x, bem.EM())
-    for solver in (bem.WindowEM(100), bem.WindowEM(100, 4), bem.WindowEM(100, 20, shuffle=False)):
+    for solver in (bem.WindowEM(100), bem.WindowEM(100, 4), bem.WindowEM(100, 100, shuffle=False)):
         result = bem.fit(start, x, solver)
         assert_close(result.model.weights, em.model.weights, 0.01)
         assert result.objective > em.objective - 0.01
@@ -113,3 +113,22 @@ def test_a_non_finite_epoch_stops_the_fit():
     assert result.status == bem.Status.NO_UPDATE
     assert result.history.accepted.tolist() == [True, False]
     support.assert_finite((result.model.components.mean, result.objective))
+
+
+@pytest.mark.usefixtures("x64")
+def test_unequal_blocks_given_by_label():
+    start, x = overlapping(n_rows=1003, dtype=np.float64)
+    labels = np.random.default_rng(0).choice(["a", "b", "c", "d"], 1003, p=[0.1, 0.7, 0.1, 0.1])
+    result = bem.fit(start, x, bem.WindowEM(window=2, blocks=labels), max_rounds=2, tol=None)
+    _, _, wanted = reference(start, [x[labels == name] for name in "abcd"], 2, 2, "statistics")
+    assert_close(result.model, wanted, 1e-9)
+    with pytest.raises(ValueError, match="1003 labels, but the data has 1000"):
+        bem.fit(start, x[:1000], bem.WindowEM(blocks=labels))
+
+
+def test_longer_windows_spread_less():
+    start, x = overlapping()
+    short, long = (
+        bem.fit(start, x, bem.WindowEM(7, w)).details.window_spread.weights for w in (1, 5)
+    )
+    assert np.all(long < short / 2)

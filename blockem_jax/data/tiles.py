@@ -26,13 +26,11 @@ class Tile(NamedTuple):
     values: PyTree
     weights: Float[Array, " tile"]
     beside: PyTree
-    scratch: PyTree
 
 
 class TileOutput(NamedTuple):
     total: PyTree = None  # merged over tiles
     per_row: PyTree = None  # joined along the leading axis
-    scratch: PyTree = None  # handed to the next tile
 
 
 class Layout(NamedTuple):
@@ -55,12 +53,11 @@ def scan_tiles(
     rows: Rows,
     width: int,
     beside: PyTree = None,
-    scratch: PyTree = None,
 ) -> TileOutput:
     """Run `body` on every tile of `rows`, and of the row-aligned arrays `beside`."""
     runs, per_run, size = Layout.of(rows, width)
 
-    def visit(first: Array, scratch: PyTree) -> TileOutput:
+    def visit(first: Array) -> TileOutput:
         # The last tile slides back over rows already seen, so that no padded copy is needed.
         start = jnp.minimum(first, len(rows) - size)
         values, weights, aligned = jax.tree.map(
@@ -69,26 +66,26 @@ def scan_tiles(
         )
         unseen = (jnp.arange(size, dtype=jnp.int32) >= first - start).astype(rows.dtype)
         if weights is None:
-            return body(Tile(values, unseen, aligned, scratch))
+            return body(Tile(values, unseen, aligned))
         stand_in = jax.tree.map(lambda leaf: leaf[None], rows.summary.stand_in)
         values = choose(weights > 0, values, stand_in)
-        return body(Tile(values, weights * unseen, aligned, scratch))
+        return body(Tile(values, weights * unseen, aligned))
 
     if size == len(rows):
-        return visit(jnp.int32(0), scratch)
+        return visit(jnp.int32(0))
     # Without the checkpoint, `grad` would store every tile's temporaries.
     visit = jax.checkpoint(visit, prevent_cse=False)
-    shapes = jax.eval_shape(visit, jnp.int32(0), scratch)
+    shapes = jax.eval_shape(visit, jnp.int32(0))
 
     def next_tile(sofar: TileOutput, first: Array) -> tuple[TileOutput, None]:
-        output = visit(first, sofar.scratch)
+        output = visit(first)
         start = jnp.minimum(first, len(rows) - size)
         per_row = jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
             sofar.per_row,
             output.per_row,
         )
-        return TileOutput(merge(sofar.total, output.total), per_row, output.scratch), None
+        return TileOutput(merge(sofar.total, output.total), per_row), None
 
     def next_run(sofar: TileOutput, firsts: Array) -> tuple[TileOutput, None]:
         run, _ = jax.lax.scan(next_tile, sofar._replace(total=zeros_from(shapes.total)), firsts)
@@ -98,7 +95,7 @@ def scan_tiles(
         lambda leaf: jnp.zeros((len(rows), *leaf.shape[1:]), leaf.dtype), shapes.per_row
     )
     firsts = size * jnp.arange(runs * per_run, dtype=jnp.int32).reshape(runs, per_run)
-    return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank, scratch), firsts)[0]
+    return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank), firsts)[0]
 
 
 def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Rows, width: int = 64) -> T:

@@ -143,7 +143,7 @@ def sweep(
             return TileOutput((sums, total), normaliser if keep_normaliser else None)
 
         width = pass_width(kernels, [group.n_components for group in groups])
-        (sums, total), normaliser, _ = scan_tiles(body, rows, width, beside)
+        (sums, total), normaliser = scan_tiles(body, rows, width, beside)
         rounding = pass_rounding(weights, groups, kernels)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 

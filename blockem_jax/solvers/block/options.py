@@ -15,6 +15,7 @@ class Schedule(eqx.Module):
     - `full_refresh_interval`: every block runs this often. None turns refreshes off.
     - `schedule_wave_rounds`: rounds that reuse one selection, which saves them a pass.
     - `lookahead`: after an exact pass, score blocks by the gain now on offer, not their last one.
+    - `restrict_rows`: visit only the rows where the active components have mass, if they are few.
     - `weight_tol`: lighter components lie dormant between refreshes.
     - `tie_tol`: scores this close, beyond rounding, count as tied.
     """
@@ -23,6 +24,7 @@ class Schedule(eqx.Module):
     full_refresh_interval: ArrayLike
     schedule_wave_rounds: ArrayLike
     lookahead: ArrayLike
+    restrict_rows: ArrayLike
     weight_tol: ArrayLike
     tie_tol: ArrayLike
 
@@ -31,15 +33,16 @@ class Schedule(eqx.Module):
         *,
         max_skip_rounds: Any = 30,
         full_refresh_interval: Any = 30,
-        schedule_wave_rounds: Any = 3,
+        schedule_wave_rounds: Any = 8,
         lookahead: bool = True,
+        restrict_rows: bool = True,
         weight_tol: Any = 1e-4,
         tie_tol: Any = 0.0,
     ) -> None:
         self.max_skip_rounds = as_interval(max_skip_rounds, "max_skip_rounds", least=0)
         self.full_refresh_interval = as_interval(full_refresh_interval, "full_refresh_interval")
         self.schedule_wave_rounds = as_interval(schedule_wave_rounds, "schedule_wave_rounds")
-        self.lookahead = bool(lookahead)
+        self.lookahead, self.restrict_rows = bool(lookahead), bool(restrict_rows)
         self.weight_tol = as_real(weight_tol, "weight_tol", high=1)
         self.tie_tol = as_real(tie_tol, "tie_tol")
 

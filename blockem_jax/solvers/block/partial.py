@@ -12,15 +12,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Layout, Tile, TileOutput, scan_tiles
+from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
 from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
 from blockem_jax.models import mixture_pass
 from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_update import active_batches
-from blockem_jax.numerics.control import put, when, zeros_from
+from blockem_jax.numerics.control import choose, lane_max, put, when, zeros_from
 from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
+from blockem_jax.solvers.base import Flag
 
 Mask = Bool[Array, " components"]
 PerRow = Float[Array, " rows"]
@@ -51,7 +52,7 @@ class Normaliser(NamedTuple):
 class Outcome(NamedTuple):
     expectation: Expectation  # with statistics for the active components only
     normaliser: Normaliser
-    columns: Count  # components scored, padding included
+    columns: Scalar  # components scored, padding included
     drifted_rows: Count
 
 
@@ -59,18 +60,48 @@ def redo_capacity(rows: Rows) -> int:
     return min(len(rows), max(_FEWEST_REDO_ROWS, int(len(rows) * _REDO_SHARE)))
 
 
+def idle_weight(model: Mixture, active: Mask) -> Scalar:
+    return jnp.sum(jnp.where(active, 0, model.weights))
+
+
 def select(
-    model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, narrow: Array | None
+    model: Mixture,
+    active: Mask,
+    previous: Mask,
+    stale: Flag,
+    normaliser: Normaliser,
+    rows: Rows,
+    narrow: Array | None,
 ) -> Outcome:
-    """The active components' statistics, for a model that `normaliser` already describes."""
-    return _partial_pass(model, active, normaliser, rows, narrow, updated=False)
+    """The active components' statistics, and the normaliser split for them.
+
+    If its totals are `stale`, a pass over the `previous` selection first brings them up to date.
+    """
+
+    def next_pass(number: Array, sofar: Outcome) -> Outcome:
+        catching_up = number == 0
+        outcome = scan(
+            model,
+            jnp.where(catching_up, previous, active),
+            sofar.normaliser,
+            rows,
+            narrow,
+            catching_up,
+        )
+        outcome = outcome._replace(columns=sofar.columns + outcome.columns)
+        return choose(stale | ~catching_up, outcome, sofar)
+
+    # One loop for both passes, so that they are compiled once.
+    blank = zeros_from(jax.eval_shape(model.expect, rows))
+    first = Outcome(blank, normaliser, jnp.zeros((), rows.dtype), jnp.int32(0))
+    return jax.lax.fori_loop(jnp.where(lane_max(stale), 0, 1), 2, next_pass, first)
 
 
 def update(
     model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, narrow: Array | None
 ) -> Outcome:
-    """The same after the active components have changed. It fails if too many rows drifted."""
-    outcome = _partial_pass(model, active, normaliser, rows, narrow, updated=True)
+    """The E-step after the active components have changed. It fails if too many rows drifted."""
+    outcome = scan(model, active, normaliser, rows, narrow, updated=True)
     fits = (outcome.drifted_rows > 0) & (outcome.drifted_rows <= redo_capacity(rows))
     return when(fits, lambda: _redo_drifted(model, active, outcome, rows), outcome)
 
@@ -87,8 +118,8 @@ class _Batches(NamedTuple):
     count: Count
     narrow: Array | None  # of the type in which to score, if not that of the fit
 
-    def masses(self, features: PyTree, anchor: Array, scratch: Array) -> tuple[Array, Array]:
-        """Each component's likelihood over the anchor, written into `scratch`, and their sum."""
+    def masses(self, features: PyTree, anchor: Array) -> tuple[Array, Array]:
+        """Each component's likelihood over the anchor, and their sum."""
 
         def next_batch(number: Array, sofar: tuple[Array, Array]) -> tuple[Array, Array]:
             kernel = self.kernel.part(number)
@@ -99,9 +130,10 @@ class _Batches(NamedTuple):
             )
             masses = jnp.where(self.real[number][:, None], jnp.exp(scores - anchor[None]), 0)
             written = jax.lax.dynamic_update_index_in_dim(sofar[0], masses, number, 0)
-            return written, sofar[1] + jnp.sum(written[number], axis=0)
+            return written, sofar[1] + jnp.sum(masses, axis=0)
 
-        return jax.lax.fori_loop(0, self.count, next_batch, (scratch, jnp.zeros_like(anchor)))
+        room = jax.lax.empty((*self.real.shape, len(anchor)), anchor.dtype)
+        return jax.lax.fori_loop(0, self.count, next_batch, (room, jnp.zeros_like(anchor)))
 
     def sums(self, features: PyTree, masses: Array, scale: Array) -> PyTree:
         def of_batch(number: Array) -> PyTree:
@@ -112,15 +144,16 @@ class _Batches(NamedTuple):
         return jax.lax.fori_loop(0, self.count, lambda n, sums: put(sums, n, of_batch(n)), blank)
 
 
-def _partial_pass(
+def scan(
     model: Mixture,
     active: Mask,
     normaliser: Normaliser,
     rows: Rows,
     narrow: Array | None,
-    updated: bool,
+    updated: Flag | bool,
 ) -> Outcome:
-    groups, idle_weight = model.groups, jnp.sum(jnp.where(active, 0, model.weights))
+    """One pass over the active components: it renews the totals if `updated`, else the split."""
+    groups, idle = model.groups, idle_weight(model, active)
     gathers = [active_batches(own) for own in mixture_pass.split(active, groups)]
     weights = jnp.where(active, model.weights, 0)
 
@@ -138,33 +171,20 @@ def _partial_pass(
         def body(tile: Tile) -> TileOutput:
             anchor, total, rest = tile.beside
             features = mixture_pass.all_features(kernels, tile.values)
-            masses, parts = zip(
-                *(
-                    s.masses(f, anchor, room)
-                    for s, f, room in zip(stacks, features, tile.scratch, strict=True)
-                ),
-                strict=True,
-            )
-            if updated:
-                changed = total = idle_weight * rest + sum(parts)
-            else:
-                changed = safe_divide(jnp.maximum(total - sum(parts), 0), idle_weight)
-                total = jnp.maximum(total, sum(parts))
+            pairs = list(zip(stacks, features, strict=True))
+            masses, parts = zip(*(stack.masses(own, anchor) for stack, own in pairs), strict=True)
+            mass = sum(parts)
+            total = jnp.where(updated, idle * rest + mass, jnp.maximum(total, mass))
+            changed = jnp.where(updated, total, safe_divide(total - mass, idle))
             drifted = _has_drifted(total, tile.weights) & updated
             counted = jnp.where(drifted, 0, tile.weights)
             scale = jnp.where(counted > 0, counted / total, 0)
-            sums = [s.sums(f, m, scale) for s, f, m in zip(stacks, features, masses, strict=True)]
+            sums = [s.sums(f, m, scale) for (s, f), m in zip(pairs, masses, strict=True)]
             log_likelihood = jnp.sum(weighted(counted, anchor + jnp.log(total)))
-            return TileOutput(
-                (sums, log_likelihood, jnp.sum(drifted, dtype=jnp.int32)), changed, masses
-            )
+            return TileOutput((sums, log_likelihood, jnp.sum(drifted, dtype=jnp.int32)), changed)
 
         width = mixture_pass.pass_width(kernels, [2 * index.shape[1] for index, _ in gathers])
-        size = Layout.of(rows, width).tile_rows
-        scratch = tuple(jnp.zeros((*index.shape, size), rows.dtype) for index, _ in gathers)
-        (sums, log_likelihood, drifted), changed, _ = scan_tiles(
-            body, rows, width, normaliser, scratch
-        )
+        (sums, log_likelihood, drifted), changed = scan_tiles(body, rows, width, normaliser)
         in_order = [
             jax.tree.map(lambda leaf, at=index, n=group.n_components: _scatter(leaf, at, n), own)
             for own, group, (index, _) in zip(sums, groups, gathers, strict=True)
@@ -178,8 +198,12 @@ def _partial_pass(
             )
         return Outcome(
             Expectation(statistics, log_likelihood, rounding),
-            normaliser._replace(**{"total" if updated else "rest": changed}),
-            sum((count * index.shape[1] for index, count in gathers), jnp.int32(0)),
+            choose(
+                jnp.asarray(updated),
+                normaliser._replace(total=changed),
+                normaliser._replace(rest=changed),
+            ),
+            jnp.asarray(sum(count * index.shape[1] for index, count in gathers), rows.dtype),
             drifted,
         )
 
@@ -194,21 +218,19 @@ def _redo_drifted(model: Mixture, active: Mask, outcome: Outcome, rows: Rows) ->
     """Score the drifted rows under every component, and anchor them afresh."""
     drifted = _has_drifted(outcome.normaliser.total, rows.dense_weights())
     (index,) = jnp.nonzero(drifted, size=redo_capacity(rows), fill_value=len(rows))
-    groups, idle_weight = model.groups, jnp.sum(jnp.where(active, 0, model.weights))
+    groups, idle = model.groups, idle_weight(model, active)
     kernels = mixture_pass.careful_kernels(model.weights, groups)
 
     def body(tile: Tile) -> TileOutput:
         features = mixture_pass.all_features(kernels, tile.values)
         shares, anchor = mixture_pass.normalise(mixture_pass.scores_from(kernels, features))
-        rest = safe_divide(jnp.sum(jnp.where(active[:, None], 0, shares), axis=0), idle_weight)
+        rest = safe_divide(jnp.sum(jnp.where(active[:, None], 0, shares), axis=0), idle)
         sums = mixture_pass.tile_sums(kernels, groups, features, shares * tile.weights[None])
         log_likelihood: Scalar = jnp.sum(weighted(tile.weights, anchor))
         return TileOutput((sums, log_likelihood), Normaliser(anchor, jnp.ones_like(anchor), rest))
 
     width = mixture_pass.pass_width(kernels, [group.n_components for group in groups])
-    (sums, log_likelihood), redone, _ = scan_tiles(
-        body, rows.subset(index, index < len(rows)), width
-    )
+    (sums, log_likelihood), redone = scan_tiles(body, rows.subset(index, index < len(rows)), width)
     sofar = outcome.expectation
     return outcome._replace(
         expectation=sofar._replace(

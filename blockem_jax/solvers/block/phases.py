@@ -14,6 +14,7 @@ from blockem_jax.models.mixture_update import Update
 from blockem_jax.numerics.control import choose, replace, when
 from blockem_jax.solvers.base import Flag, Proof, Report, State, measure_q_gain
 from blockem_jax.solvers.block import partial
+from blockem_jax.solvers.block.focus import Focus
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
 from blockem_jax.solvers.block.schedule import Mask, Plan
 
@@ -49,17 +50,28 @@ def _keeping_inactive(
     return outcome._replace(expectation=outcome.expectation._replace(statistics=statistics))
 
 
-def e_step(state: State, plan: Plan, rows: Rows, narrow: Any) -> Outcome:
+def e_step(
+    state: State, plan: Plan, restrict: ArrayLike, rows: Rows, narrow: Any
+) -> tuple[Outcome, Focus | None]:
     """The active statistics and the split normaliser. An unchanged selection has them already."""
-    model, memory, zero = state.model, state.memory, jnp.int32(0)
-    expectation = Expectation(state.statistics, jnp.zeros_like(state.objective), state.rounding)
+    model, memory, zero = state.model, state.memory, jnp.zeros_like(state.objective)
+    expectation = Expectation(state.statistics, zero, state.rounding)
     needed = ~(plan.everything & state.exact) & jnp.any(plan.active != memory.split_for)
 
     def selected() -> Outcome:
-        outcome = partial.select(model, plan.active, memory.normaliser, rows, narrow)
+        outcome = partial.select(
+            model, plan.active, memory.split_for, memory.stale, memory.normaliser, rows, narrow
+        )
         return _keeping_inactive(outcome, state.statistics, plan.active, model)
 
-    return when(needed, selected, Outcome(expectation, memory.normaliser, zero, zero))
+    outcome = when(needed, selected, Outcome(expectation, memory.normaliser, zero, jnp.int32(0)))
+    if memory.focus is None:
+        return outcome, None
+    kept = memory.focus._replace(fits=memory.focus.fits & ~needed & ~plan.everything)
+    wanted = needed & restrict & ~plan.everything
+    return outcome, when(
+        wanted, lambda: Focus.of(model, plan.active, outcome.normaliser, rows), kept
+    )
 
 
 def m_step(
@@ -78,14 +90,24 @@ def m_step(
     return Candidate(model, block_gains / rows.summary.total_weight, report, certified)
 
 
-def score(candidate: Mixture, plan: Plan, before: Outcome, rows: Rows, narrow: Any) -> Outcome:
-    """The candidate's E-step, from its active components and the normaliser."""
+def score(
+    candidate: Mixture, plan: Plan, before: Outcome, focus: Focus | None, rows: Rows, narrow: Any
+) -> tuple[Outcome, Flag]:
+    """The candidate's E-step from its active components, and whether it skipped some rows."""
+    arguments = (candidate, plan.active, before.normaliser, rows, narrow)
+    outcome, restricted = before._replace(columns=jnp.zeros_like(before.columns)), jnp.array(False)
+    if focus is not None:
+        outcome = when(focus.fits, lambda: focus.update(*arguments), outcome)
+        restricted = focus.fits & (outcome.drifted_rows == 0)
 
-    def incrementally() -> Outcome:
-        outcome = partial.update(candidate, plan.active, before.normaliser, rows, narrow)
-        return _keeping_inactive(outcome, before.expectation.statistics, plan.active, candidate)
+    def on_all_rows() -> Outcome:
+        whole = partial.update(*arguments)
+        return whole._replace(columns=outcome.columns + whole.columns)
 
-    return when(~plan.everything, incrementally, before._replace(columns=jnp.int32(0)))
+    outcome = when(~plan.everything & ~restricted, on_all_rows, outcome)
+    return _keeping_inactive(
+        outcome, before.expectation.statistics, plan.active, candidate
+    ), restricted
 
 
 def audit(

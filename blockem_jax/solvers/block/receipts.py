@@ -1,5 +1,7 @@
 """Block EM's account of a round. In a history, each field is stacked over rounds."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
@@ -12,6 +14,16 @@ from blockem_jax.solvers.block.partial import Outcome, redo_capacity
 from blockem_jax.solvers.block.schedule import Count, Ledger, Mask, Plan
 
 
+class Passes(NamedTuple):
+    """What a round's passes over the rows gave."""
+
+    before: Outcome  # under the current model
+    after: Outcome  # under the candidate
+    restricted: Flag
+    exact: Flag
+    normaliser_error: Scalar
+
+
 class Work(eqx.Module):
     """Columns (one component over all rows) actually computed, padding included."""
 
@@ -22,6 +34,7 @@ class Work(eqx.Module):
     # Scores that the row normaliser stood in for.
     reused_columns: Scalar
     expected_reused_columns: Scalar
+    restricted_rows: Flag
     logspace_rows: Count
     incremental_normalizer: Flag
     normalizer_audit_max_abs_error: Scalar  # 0 in rounds without an audit
@@ -30,27 +43,27 @@ class Work(eqx.Module):
     def of(
         cls,
         plan: Plan,
-        before: Outcome,
-        after: Outcome,
+        passes: Passes,
         planned_exact: Flag,
-        exact: Flag,
-        error: Scalar,
         rows: Rows,
     ) -> "Work":
+        before, after, restricted, exact, error = passes
+
         def real(value: Array) -> Scalar:
             return value.astype(rows.dtype)
 
         size, n_active, capacity = len(plan.active), real(jnp.sum(plan.active)), redo_capacity(rows)
         redone = (after.drifted_rows > 0) & (after.drifted_rows <= capacity)
-        passes = real(before.columns > 0) + real(~plan.everything)
-        gathered = real(before.columns + after.columns)
+        n_passes = real(before.columns > 0) + real(~plan.everything)
+        gathered = before.columns + after.columns
         columns = gathered + size * (real(exact) + real(redone) * capacity / len(rows))
         return cls(
             density_columns=columns,
             responsibility_columns=columns,
-            expected_columns=passes * n_active + size * real(planned_exact),
-            reused_columns=jnp.maximum(passes * size - gathered, 0),
-            expected_reused_columns=passes * (size - n_active),
+            expected_columns=n_passes * n_active + size * real(planned_exact),
+            reused_columns=jnp.maximum(n_passes * size - gathered, 0),
+            expected_reused_columns=n_passes * (size - n_active),
+            restricted_rows=restricted,
             logspace_rows=after.drifted_rows,
             incremental_normalizer=~plan.everything & (after.drifted_rows <= capacity),
             normalizer_audit_max_abs_error=error,

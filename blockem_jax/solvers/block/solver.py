@@ -9,17 +9,18 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from blockem_jax.data.options import as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
-from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.preparing import cast
 from blockem_jax.numerics.control import choose, is_traced, replace, when
 from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
 from blockem_jax.solvers.block import phases, schedule
 from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
+from blockem_jax.solvers.block.focus import Focus, is_worthwhile
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
-from blockem_jax.solvers.block.partial import Normaliser, Outcome
+from blockem_jax.solvers.block.partial import Normaliser
 from blockem_jax.solvers.block.policies import Arm, Context, Controller
-from blockem_jax.solvers.block.receipts import BlockReceipt, Timing, Work
+from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
 from blockem_jax.solvers.block.schedule import Ledger, Mask, Plan
 
 
@@ -27,6 +28,8 @@ class Memory(NamedTuple):
     ledger: Ledger
     normaliser: Normaliser
     split_for: Mask  # the selection that the normaliser is split for; all False if none
+    focus: Focus | None
+    stale: Flag  # whether the normaliser's totals have missed some restricted rounds
     costs: PerComponent
     controller: Controller | None
 
@@ -126,6 +129,8 @@ class BlockEM(Solver):
             ledger=Ledger.empty(model.weights),
             normaliser=normaliser,
             split_for=jnp.zeros(model.n_components, bool),
+            focus=Focus.none(rows) if is_worthwhile(model, rows) else None,
+            stale=jnp.array(False),
             costs=structural_costs(model) if self.measured is None else self.measured,
             controller=cast(self.policy, rows.dtype),
         )
@@ -146,15 +151,22 @@ class BlockEM(Solver):
         watch, boundary = Stopwatch(self.timed), self.safeguards.boundary_weight_step
         choice = watch.run("scheduling", BlockEM._choose, self, state, rows)
         plan = choice.plan
-        before = watch.run("e_step", phases.e_step, state, plan, rows, self.narrow)
+        restrict = self.schedule.restrict_rows
+        before, focus = watch.run("e_step", phases.e_step, state, plan, restrict, rows, self.narrow)
         candidate = watch.run("m_step", phases.m_step, state, plan, before, boundary, rows)
-        after = watch.run(
-            "candidate", phases.score, candidate.model, plan, before, rows, self.narrow
-        )
+        # An audit compares the whole normaliser, so a round that has one visits every row.
         wanted = choice.planned_exact | ~candidate.certified
-        audited = watch.run("audit", phases.audit, candidate.model, plan, after, wanted, rows)
+        focus = focus and focus._replace(fits=focus.fits & ~wanted)
+        after, restricted = watch.run(
+            "candidate", phases.score, candidate.model, plan, before, focus, rows, self.narrow
+        )
+        after, exact, drift = watch.run(
+            "audit", phases.audit, candidate.model, plan, after, wanted, rows
+        )
+        passes = Passes(before, after, restricted, exact, drift)
+        state = replace(state, memory=state.memory._replace(focus=focus))
         proposed, report = watch.run(
-            "accounting", BlockEM._account, self, state, choice, before, candidate, *audited, rows
+            "accounting", BlockEM._account, self, state, choice, candidate, passes, rows
         )
         if self.timed:
             report = report._replace(
@@ -190,13 +202,11 @@ class BlockEM(Solver):
         self,
         state: State,
         choice: Choice,
-        before: Outcome,
         candidate: phases.Candidate,
-        after: Outcome,
-        exact: Flag,
-        drift: Scalar,
+        passes: Passes,
         rows: Rows,
     ) -> tuple[State, Report]:
+        before, after, restricted, exact, _ = passes
         plan, memory, weights = choice.plan, state.memory, state.model.weights
         ledger, swept = schedule.record(
             choice.ledger, plan, candidate.block_gains, exact, self.schedule
@@ -206,17 +216,23 @@ class BlockEM(Solver):
         proposed = State.of(candidate.model, after.expectation, rows)
         q_gain = candidate.report.q_gain
         gain = jnp.where(candidate.certified, q_gain, proposed.objective - state.objective)
-        work = Work.of(plan, before, after, choice.planned_exact, exact, drift, rows)
+        work = Work.of(plan, passes, choice.planned_exact, rows)
 
         controller = memory.controller
         if controller is not None:
-            columns = (before.columns + after.columns).astype(rows.dtype)
+            columns = before.columns + after.columns
             reward = choice.context.reward(gain, jnp.where(plan.everything, len(weights), columns))
             chose = plan.chosen & ~plan.reused
             controller = choose(
                 chose, controller.learn(choice.context, choice.arm, reward), controller
             )
-        memory = Memory(ledger, after.normaliser, plan.active & ~exact, memory.costs, controller)
+        memory = memory._replace(
+            ledger=ledger,
+            normaliser=after.normaliser,
+            split_for=plan.active & ~exact,
+            stale=restricted,
+            controller=controller,
+        )
         rounding = jnp.where(
             exact, proposed.rounding, jnp.maximum(proposed.rounding, state.rounding)
         )
