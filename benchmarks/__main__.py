@@ -6,13 +6,25 @@ import os
 
 import numpy as np
 
-from benchmarks import memory, peers, restarts, rounds
+from benchmarks import converge, memory, partial_rounds, peers, restarts, rounds
+
+
+def windows(rng, options):
+    # Imported late, so that the processes of the other benchmarks do not all load JAX.
+    from benchmarks.windows import run
+
+    run(rng, options)
+
 
 BENCHMARKS = {
     "rounds": rounds.standard,
     "neighbours": rounds.neighbours,
     "restarts": restarts.run,
     "memory": memory.run,
+    "partial": partial_rounds.run,
+    "converge": converge.default_solver,
+    "blocks": converge.block_solver,
+    "windows": windows,
 }
 ON_REQUEST = {"large": rounds.large}
 
@@ -24,6 +36,10 @@ def main():
     parser.add_argument("--seed", type=int, help="fresh each time by default")
     parser.add_argument("--limit", type=float, default=60, help="seconds for each process")
     parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
+    parser.add_argument("--seeds", type=int, default=3, help="runs of each problem to convergence")
+    parser.add_argument(
+        "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")

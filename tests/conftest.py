@@ -10,6 +10,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # Compiling is most of the suite's time, and many files need the same programs.
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / "build" / "jax-cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

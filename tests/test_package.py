@@ -1,6 +1,7 @@
 """The package's layering, and the examples in its manual."""
 
 import ast
+import json
 import re
 import subprocess
 import sys
@@ -32,10 +33,19 @@ def test_importing_loads_no_extras_and_starts_no_backend():
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    text = page.read_text(encoding="utf-8")
+    if page.suffix == ".ipynb":
+        cells = json.loads(text)["cells"]
+        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+FILES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("notebooks/*.ipynb")),
+]
+PAGES = [page for page in FILES if examples(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

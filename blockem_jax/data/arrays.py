@@ -93,6 +93,8 @@ def loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
 
 def refuse_rounded_columns(table: np.ndarray, dtype: np.dtype) -> None:
     """Raise if `dtype` is too coarse for the overall spread of a column."""
+    if not loses_digits(table, dtype):
+        return
     probe = table[:: -(-len(table) // _PROBE_ROWS)].astype(np.float64)
     with np.errstate(all="ignore"):
         refuse_rounded_clusters(table, dtype, probe.mean(axis=0)[None], probe.std(axis=0)[None])

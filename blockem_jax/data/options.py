@@ -59,5 +59,5 @@ def as_key(key: Any) -> jax.Array:
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
             return key  # type: ignore[return-value]
         if key.dtype == np.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
     raise TypeError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")

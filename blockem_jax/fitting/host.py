@@ -85,7 +85,7 @@ def host_loop(
                 if callback is None:
                     size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
                 else:
-                    verdict = Verdict(history.verdict[-1])
+                    verdict = Verdict(int(history.verdict[-1]))
                     answer = callback(Round(done, run.state.model, objective, verdict, now - began))
                     interrupted = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
         except KeyboardInterrupt:

@@ -20,8 +20,14 @@ from blockem_jax.fitting.assignments import read_assignments, shares_from
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import sweep
 from blockem_jax.models.mixture_weights import full_update
-from blockem_jax.models.preparing import place, refuse_model, refuse_rows, summarise
-from blockem_jax.numerics.control import choose, is_traced, replace, take
+from blockem_jax.models.preparing import (
+    already_prepared,
+    place,
+    refuse_model,
+    refuse_rows,
+    summarise,
+)
+from blockem_jax.numerics.control import choose, replace, take
 
 _FEWEST_SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_PER_COMPONENT = 64
@@ -68,17 +74,15 @@ def rows_to_start(family: type[Family], x: Any, n_components: int, sample_weight
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise TypeError(f"family must be a class such as Gaussian, not {family!r}.")
     if isinstance(x, Rows):
-        rows = x
+        rows = already_prepared(x, sample_weight)
     else:
         given = family.read(x, "x")
         dtype = arrays.float_type(given)
         values = place(given, dtype, "x")
         weights = arrays.as_weights(sample_weight, len(values), dtype)
         rows = Rows(values, weights, _summarise(family.supports, values, weights, dtype))
-        if not is_traced(rows.summary.valid) and not rows.summary.valid:
-            refuse_rows(family.supports, rows, given, "x")
-        if arrays.loses_digits(given, dtype):
-            arrays.refuse_rounded_columns(given, dtype)
+        refuse_rows(family.supports, rows, given, "x")
+        arrays.refuse_rounded_columns(given, dtype)
     if len(rows) < n_components:
         raise ValueError(
             f"x has {len(rows)} rows, fewer than n_components, {n_components}. "

@@ -3,6 +3,7 @@
 import abc
 from typing import Any, ClassVar, NamedTuple, Self
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,10 @@ class LatentModel(eqx.Module):
 
         def tile_total(values: PyTree, weights: Float[Array, " tile"]) -> tuple[PyTree, Scalar]:
             statistics, log_likelihood = self.e_step(values, weights)
+            chex.assert_equal_shape(
+                [log_likelihood, weights],
+                custom_message="e_step must give one log-likelihood for each row",
+            )
             return statistics, jnp.sum(weighted(weights, log_likelihood))
 
         statistics, total = fold(tile_total, rows)

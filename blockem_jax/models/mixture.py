@@ -22,10 +22,12 @@ from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores, norma
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.preparing import refuse_model, score_rows
 from blockem_jax.numerics.control import choose, pad_axes, replace
-from blockem_jax.numerics.elementary import epsilon, grown, safe_divide, safe_log, weighted
+from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
 
 # Allows weights typed to four digits, such as three of 0.3333.
 _WEIGHT_SUM_TOLERANCE = 1e-3
+# Keeps the past steps of a vanishing component from dwarfing all others in `whiten`.
+_NEGLIGIBLE_WEIGHT = 1e-6
 
 
 class Mixture(LatentModel):
@@ -146,7 +148,7 @@ class Mixture(LatentModel):
     def whiten(self, change: Self) -> PyTree:
         roots = jnp.sqrt(self.weights)
         parts = zip(self.groups, change.groups, split(roots, self.groups), strict=True)
-        return safe_divide(change.weights, roots), [
+        return change.weights / jnp.sqrt(jnp.maximum(self.weights, _NEGLIGIBLE_WEIGHT)), [
             jax.tree.map(
                 lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype),
                 group.whiten(step),

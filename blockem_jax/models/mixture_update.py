@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
@@ -102,7 +102,7 @@ class Update(NamedTuple):
 
         return jax.lax.fori_loop(0, n_batches, next_batch, otherwise)
 
-    def maximise(self, boundary_step: Float[Array, ""] | None = None) -> "Mixture":
+    def maximise(self, boundary_step: ArrayLike | None = None) -> "Mixture":
         model, counts, summary = self.model, self.statistics.counts, self.rows.summary
 
         def fitted(number: int, group: Family) -> Family:

@@ -1,7 +1,7 @@
 """The M-step of the mixing weights, and what it adds to Q."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics.elementary import epsilon, log_gap, safe_divide
@@ -20,7 +20,7 @@ def partial_update(
     counts: PerComponent,
     total: Float[Array, ""],
     active: Mask,
-    boundary_step: Float[Array, ""] | float | None = None,
+    boundary_step: ArrayLike | None = None,
 ) -> PerComponent:
     """Active weights become count / total; the others keep their ratios and share the rest.
 
@@ -33,7 +33,7 @@ def partial_update(
     rest = jnp.maximum(total - jnp.sum(own), 0)
     target = full_update(jnp.where(active, own, rest * safe_divide(idle, jnp.sum(idle))))
     stops_short = jnp.any(idle > 0) & jnp.any((target == 0) & (weights > 0))
-    relaxed = full_update((1 - boundary_step) * weights + boundary_step * target)
+    relaxed = full_update(weights * (1 - jnp.asarray(boundary_step)) + target * boundary_step)
     return jnp.where(stops_short, relaxed, target)
 
 

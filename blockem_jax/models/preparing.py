@@ -34,21 +34,23 @@ def prepare(model: "LatentModel", data: Any, sample_weight: Any = None) -> Rows:
         statistics, objective = bem.e_step(model, rows)
     """
     if isinstance(data, Rows):
-        if sample_weight is not None:
-            raise ValueError("The data is already prepared. Give sample_weight to `prepare`.")
         model.check_shapes(data.values)
-        return data
+        return already_prepared(data, sample_weight)
     given = model.read(data, "data")
     model.check_shapes(given)
     dtype = _working_type(model, given)
     values = place(given, dtype, "data", model.keeps_integers)
     weights = arrays.as_weights(sample_weight, count_rows(values), dtype)
-    model = cast(model, dtype)
-    rows = Rows(values, weights, _summarise(model, values, weights, dtype))
-    if not is_traced(rows.summary.valid) and not rows.summary.valid:
-        refuse_rows(model.supports, rows, given, "data")
-    if not model.keeps_integers and arrays.loses_digits(given, dtype):
+    rows = Rows(values, weights, _summarise(cast(model, dtype), values, weights, dtype))
+    refuse_rows(model.supports, rows, given, "data")
+    if not model.keeps_integers:
         arrays.refuse_rounded_columns(given, dtype)
+    return rows
+
+
+def already_prepared(rows: Rows, sample_weight: Any) -> Rows:
+    if sample_weight is not None:
+        raise ValueError("The data is already prepared. Give sample_weight to `prepare`.")
     return rows
 
 
@@ -113,7 +115,9 @@ def _summarise(
 
 
 def refuse_rows(supports: Callable[[PyTree], PyTree], rows: Rows, given: PyTree, name: str) -> None:
-    """Raise the error for rows whose summary is not valid."""
+    """Raise if the rows are not valid, unless a transform hides that."""
+    if is_traced(rows.summary.valid) or rows.summary.valid:
+        return
     weights = np.asarray(rows.dense_weights())
     bad = ~(np.isfinite(weights) & (weights >= 0))
     if bad.any():
@@ -178,8 +182,7 @@ def score_rows(score: Callable[[Model, Rows], Array], model: Model, x: Any) -> A
     model, values = cast(model, dtype), place(given, dtype, "x", model.keeps_integers)
     refuse_model(model)
     scores, summary = _score(score, model, values, dtype)
-    if not is_traced(summary.valid) and not summary.valid:
-        refuse_rows(model.supports, Rows(values, None, summary), given, "x")
+    refuse_rows(model.supports, Rows(values, None, summary), given, "x")
     return scores
 
 

@@ -1,5 +1,7 @@
 """Batched operations on small symmetric matrices."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -58,9 +60,7 @@ def factor(matrix: Matrix) -> tuple[Matrix, Matrix]:
         return root, jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
     position = jax.lax.broadcasted_iota(jnp.int32, matrix.shape[:-1], matrix.ndim - 2)
 
-    def eliminate(
-        left: tuple[Matrix, Matrix], pivot: Array
-    ) -> tuple[tuple[Matrix, Matrix], tuple[Vector, Vector]]:
+    def eliminate(left: tuple[Matrix, Matrix], pivot: Array) -> tuple[Any, Any]:
         rest, inverse = left
         scale = jnp.sqrt(rest[..., pivot, pivot])[..., None]
         column = jnp.where(position >= pivot, rest[..., pivot, :] / scale, 0)

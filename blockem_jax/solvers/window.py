@@ -182,7 +182,7 @@ class WindowEM(Solver):
         estimates = circle.estimates
         if estimates is None:
             estimates = jax.lax.map(
-                lambda block: _step_on(state.model, *block, rows, state.model),
+                lambda block: _step_on(state.model, block[0], block[1], rows, state.model),
                 (circle.statistics, circle.weight),
             )
         return Population(estimates, circle.windows)

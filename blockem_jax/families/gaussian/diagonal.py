@@ -30,7 +30,7 @@ class _AxisAligned(AbstractGaussian):
 
     @classmethod
     def _from_column_variance(cls, mean: ByColumn, variance: ByColumn, min_variance: Any) -> Self:
-        return cls(mean, cls._tie(variance, variance)[0], min_variance)  # type: ignore[call-arg]
+        return cls(mean, cls._tie(variance, variance)[0], min_variance)
 
     def log_prob(self, row: Float[Array, " dim"]) -> Float[Array, ""]:
         variance = self.column_variance

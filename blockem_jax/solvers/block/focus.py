@@ -29,7 +29,7 @@ def is_worthwhile(model: Mixture, rows: Rows) -> bool:
 
 
 class Focus(NamedTuple):
-    index: Int[Array, " capacity"]  # padded with the number of rows
+    members: Int[Array, " capacity"]  # padded with the number of rows
     fits: Flag
     outside_weight: Scalar
     outside_log_likelihood: Scalar  # if the inactive weights summed to 1
@@ -57,8 +57,8 @@ class Focus(NamedTuple):
         self, model: Mixture, active: Mask, normaliser: Normaliser, rows: Rows, narrow: Array | None
     ) -> Outcome:
         """`partial.update` on these rows alone. It leaves the normaliser's totals out of date."""
-        index = jnp.minimum(self.index, len(rows) - 1)
-        subset = rows.subset(index, self.index < len(rows))
+        index = jnp.minimum(self.members, len(rows) - 1)
+        subset = rows.subset(index, self.members < len(rows))
         outcome = partial.scan(model, active, take(normaliser, index), subset, narrow, updated=True)
         inside = outcome.expectation
         scale = weighted(self.outside_weight, safe_log(partial.idle_weight(model, active)))

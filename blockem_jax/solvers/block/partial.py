@@ -115,7 +115,7 @@ class _Batches(NamedTuple):
 
     kernel: Kernel
     real: Bool[Array, "batches width"]  # False for padding
-    count: Count
+    n_used: Count
     narrow: Array | None  # of the type in which to score, if not that of the fit
 
     def masses(self, features: PyTree, anchor: Array) -> tuple[Array, Array]:
@@ -133,15 +133,15 @@ class _Batches(NamedTuple):
             return written, sofar[1] + jnp.sum(masses, axis=0)
 
         room = jax.lax.empty((*self.real.shape, len(anchor)), anchor.dtype)
-        return jax.lax.fori_loop(0, self.count, next_batch, (room, jnp.zeros_like(anchor)))
+        return jax.lax.fori_loop(0, self.n_used, next_batch, (room, jnp.zeros_like(anchor)))
 
     def sums(self, features: PyTree, masses: Array, scale: Array) -> PyTree:
         def of_batch(number: Array) -> PyTree:
             shares = weighted(scale[None], masses[number])
             return self.kernel.part(number).sums(features, shares)
 
-        blank = zeros_from(jax.eval_shape(of_batch, self.count), len(self.real))
-        return jax.lax.fori_loop(0, self.count, lambda n, sums: put(sums, n, of_batch(n)), blank)
+        blank = zeros_from(jax.eval_shape(of_batch, self.n_used), len(self.real))
+        return jax.lax.fori_loop(0, self.n_used, lambda n, sums: put(sums, n, of_batch(n)), blank)
 
 
 def scan(

@@ -71,7 +71,7 @@ class Work(eqx.Module):
 
 
 class Timing(eqx.Module):
-    """Wall time by phase. The first round's includes compilation."""
+    """Wall time by phase. The first rounds may include compilation."""
 
     scheduling_seconds: Scalar
     e_step_seconds: Scalar

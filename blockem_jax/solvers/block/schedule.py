@@ -120,7 +120,7 @@ def plan_round(
     reused = (
         ~whole & ~degenerate & (ledger.wave_left > 0) & jnp.any(wave) & ~jnp.any(forced & ~wave)
     )
-    budget = fraction * jnp.sum(jnp.where(eligible, costs, 0))
+    budget = jnp.sum(jnp.where(eligible, costs, 0)) * fraction
     active = jnp.select(
         [whole, degenerate, reused],
         [live, eligible, wave],

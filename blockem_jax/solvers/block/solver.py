@@ -117,7 +117,8 @@ class BlockEM(Solver):
             )
         if self.cost_model == "structural" or self.measured is not None:
             return self
-        if is_traced((model, rows, jnp.negative(0))):
+        # Under `jit` even a sum of constants is traced, which closed-over arguments would hide.
+        if is_traced((model, rows, jnp.add(0, 0))):
             raise TypeError(
                 "cost_model='measured' needs the host loop. Use 'structural' under a transform."
             )
