@@ -33,7 +33,6 @@ def make_solver(name):
         "default": bem.Auto,
         "EM": bem.EM,
         "Squarem": bem.Squarem,
-        "WindowEM": bem.WindowEM,
         "BlockEM": bem.BlockEM,
         "all rows": lambda: bem.BlockEM(schedule=bem.Schedule(restrict_rows=False)),
         "Bandit": lambda: bem.BlockEM(policy=bem.Bandit()),
@@ -49,16 +48,11 @@ def race(problem, names):
     start, x = peers.to_mixture(problem.start), peers.jax_data(problem.x)
     outcomes, target = {}, None
     for name in ("EM", *names):
-        solver, scores = make_solver(name), []
-        if name == "WindowEM":  # its history holds running objectives, not those of its estimates
-            result = bem.fit(
-                start, x, solver, callback=lambda r, s=scores: s.append(bem.e_step(r.model, x)[1])
-            )
-        else:
-            result = bem.fit(start, x, solver)
-            scores = result.history.objective
+        solver = make_solver(name)
+        bem.fit(start, x, solver, max_rounds=2, tol=None)  # compiles
+        whole, result = clock(lambda solver=solver: bem.fit(start, x, solver))
         target = float(result.objective) - MARGIN if target is None else target
-        reached = np.flatnonzero(np.asarray(scores) >= target)
+        reached = np.flatnonzero(np.asarray(result.history.objective) >= target)
         seconds, rounds = math.inf, math.inf
         if len(reached):
             rounds = int(reached[0]) + 1
@@ -66,7 +60,8 @@ def race(problem, names):
             def call(solver=solver, rounds=rounds):
                 return float(bem.fit(start, x, solver, max_rounds=rounds, tol=None).objective)
 
-            seconds, _ = clock(call)
+            # EM's rounds all cost the same, so a long run need not be repeated.
+            seconds = whole * (rounds + 1) / (int(result.rounds) + 1) if name == "EM" else 0
             if seconds < 3:
                 seconds = time_calls(call, lambda: None, budget_seconds=0.5, most=3).seconds
         outcomes[name] = (seconds, rounds, float(result.objective))
@@ -164,13 +159,13 @@ def mixle_seconds(problem, target):
 
 
 def block_solver(rng, options):
-    solvers = ("BlockEM", "all rows", "Bandit", "DesignModel", "default")
+    solvers = ("BlockEM", "all rows", "Bandit", "DesignModel", "Squarem", "default")
     title = f"Block EM: median speed-ups over EM, {options.seeds} seeds"
     print_header(title, "Problem", "EM rounds", "EM s", *solvers, "BlockEM / mixle")
     for number, name in enumerate(BLOCK_PROBLEMS):
         problem, races, cells = _races(name, solvers, rng, options)
         theirs = "not run"
-        if number < 2:
+        if number == 0:
             target = races[0]["EM"][2] - MARGIN
             theirs = isolated(mixle_seconds, problem, target, limit_seconds=2 * options.limit)
         if isinstance(theirs, Timing):

@@ -24,7 +24,6 @@ def rounds_to(result, objective):
 
 
 @accelerated
-@pytest.mark.quick
 def test_reaches_a_fixed_point_of_em_in_far_fewer_rounds(solver):
     start, x = slow_problem()
     em, result = bem.fit(start, x, bem.EM()), bem.fit(start, x, solver)
@@ -81,7 +80,7 @@ def test_squarem_speeds_up_a_users_model():
         for solver in (bem.EM(), bem.Squarem())
     )
     np.testing.assert_allclose(fast.model.rate, rate, rtol=1e-4)
-    assert fast.rounds < em.rounds / 2
+    assert 2 * fast.rounds < em.rounds
 
 
 @accelerated
@@ -91,6 +90,7 @@ def test_a_broken_m_step_is_still_reported(solver):
     assert result.history.verdict[-1] == Verdict.Q_FELL
 
 
+@pytest.mark.quick
 def test_the_default_is_plain_em_where_that_is_fast():
     x, _ = support.clusters(5 * TRIANGLE, 3000)
     start = support.mixture(bem.Gaussian, 5 * TRIANGLE + 1)

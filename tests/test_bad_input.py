@@ -169,8 +169,11 @@ def test_timestamps_fit_in_float64_and_float32_stays_float32():
     x, _ = support.clusters([1.7e9, 1.7e9 + 1e7], 400, sd=5, dtype=np.float64)
     variance = fit_from_scratch(bem.DiagonalGaussian, x, 2).model.components.variance
     assert_close(np.sort(variance[:, 0]), np.sort([x[:200].var(), x[200:].var()]), 1e-6)
-    for solver in (None, bem.BlockEM(0.5), bem.WindowEM(4)):
-        assert fit_from_scratch(bem.DiagonalGaussian, X, 2, solver).objective.dtype == np.float32
+    for solver in (None, bem.BlockEM(policy=bem.Bandit()), bem.WindowEM(4)):
+        result = jax.eval_shape(lambda solver=solver: fit_from_scratch(bem.Gaussian, X, 2, solver))
+        assert {leaf.dtype for leaf in jax.tree.leaves((result.model, result.objective))} == {
+            np.dtype(np.float32)
+        }
 
 
 def test_harmless_rounding_is_accepted():

@@ -159,7 +159,7 @@ def test_vanished_components_freeze_only_on_request():
 
 def sabotaged(*cues, guards=None, max_rounds=100, **named_cues):
     start = Saboteur.start(GRID + 0.5, *cues, **named_cues)
-    solver = bem.BlockEM(0.25, safeguards=guards)
+    solver = bem.BlockEM(0.25, schedule=Schedule(lookahead=False), safeguards=guards)
     return start, failing_fit(start, problem()[1], solver, max_rounds=max_rounds)
 
 
@@ -225,11 +225,11 @@ def test_stall_patience_delays_convergence():
 
 
 def test_budgets_can_be_vmapped():
-    start, x = problem()
+    start, x = Saboteur.start(GRID + 0.5), problem()[1]
     budgets = np.float32([0.125, 0.5])
     results = jax.vmap(lambda b: bem.fit(start, x, bem.BlockEM(b), max_rounds=8, tol=None))(budgets)
     for lane, budget in enumerate(budgets):
-        alone = run(bem.BlockEM(budget), 8)
+        alone = run(bem.BlockEM(budget), 8, start, x)
         np.testing.assert_array_equal(
             results.history.receipt.active[lane], alone.history.receipt.active
         )

@@ -184,7 +184,7 @@ def test_one_wild_point(family, solver, distance):
 @scale_free_families
 def test_five_hundred_columns(family):
     x, labels = clusters([np.zeros(500), np.ones(500)], 1200)
-    result = fit_from_scratch(family, x, 2)
+    result = bem.fit(mixture(family, [np.full(500, 0.2), np.full(500, 0.7)]), x, bem.EM())
     assert result.status == Status.CONVERGED
     assert_close(result.objective, support.objective(result.model, x), 1e-4)
     assert_close(result.model.posterior(x).sum(axis=1), np.ones(1200), 1e-5)

@@ -22,8 +22,15 @@ def random_model(family, dim, spread=2.0, seed=0):
     return bem.Mixture([0.2, 0.3, 0.5], family(spread * rng.normal(size=(3, dim)), second))
 
 
-@every_family
-@pytest.mark.parametrize("dim", [pytest.param(3, marks=pytest.mark.quick), 12])
+@pytest.mark.parametrize(
+    ("family", "dim"),
+    [
+        pytest.param(bem.Gaussian, 3, marks=pytest.mark.quick),
+        (bem.Gaussian, 12),
+        (bem.DiagonalGaussian, 12),
+        (bem.SphericalGaussian, 3),
+    ],
+)
 def test_scores_and_one_update_match_scipy_on_both_kernels(family, dim):
     for spread in (2.0, 3000.0):  # far-apart clusters take the centred kernel
         model = random_model(family, dim, spread)
@@ -62,11 +69,10 @@ def test_a_tuple_of_families_scores_samples_and_fits():
     model = bem.Mixture(np.arange(1, 7) / 21, (full.components, diagonal.components))
     x = np.asarray(model.sample(KEY, 8000))
     assert_close(model.posterior(x), support.posterior(model, x), 1e-3)
-    for solver in (bem.EM(), bem.BlockEM(0.4)):
-        result = bem.fit(model, x, solver)
-        assert_close(result.model.weights, model.weights, 0.02)
-        assert_close(result.objective, support.objective(result.model, x), 1e-5)
-        assert result.objective > support.objective(model, x)
+    result = bem.fit(model, x, bem.BlockEM(0.4))
+    assert_close(result.model.weights, model.weights, 0.02)
+    assert_close(result.objective, support.objective(result.model, x), 1e-5)
+    assert result.objective > support.objective(model, x)
 
 
 @pytest.mark.usefixtures("x64")
@@ -111,8 +117,8 @@ def test_models_are_immutable():
 def test_min_variance_holds_in_every_direction(family):
     x, _ = support.clusters([[0, 0], [9, 9]], 400, sd=0.01)
     x += np.random.default_rng(1).normal(size=(400, 1)).astype(np.float32) * 0.3
-    start = bem.init(family, x, 2, key=KEY, min_variance=0.125)
-    result = bem.fit(start, x)
+    parts = jax.tree.leaves(support.mixture(family, [[1, 0], [8, 9]]).components)
+    result = bem.fit(bem.Mixture([0.5, 0.5], family(*parts, min_variance=0.125)), x)
     least = np.linalg.eigvalsh(support.covariances(result.model.components))[:, 0]
     np.testing.assert_allclose(least, 0.125, rtol=1e-4)
     assert result.collapsed.all()

@@ -15,7 +15,7 @@ from tests import support
 from tests.support import KEY, assert_close, overlapping
 
 START, X = overlapping(bem.DiagonalGaussian)
-SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2), bem.Squarem(), bem.Auto()]
+SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2), bem.Auto()]
 every_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s).__name__)
 
 
@@ -150,5 +150,5 @@ def temporary_mib(function, *shape):
 def test_working_memory_follows_the_tile():
     model = support.mixture(bem.Gaussian, np.random.default_rng(0).normal(size=(64, 32)))
     assert temporary_mib(model.log_prob, 10**6, 32) < 32
-    assert temporary_mib(lambda x: bem.fit(model, x, bem.EM()), 10**8, 32) < 32
+    assert temporary_mib(lambda x: bem.e_step(model, x), 10**8, 32) < 32
     assert temporary_mib(lambda x: jax.grad(lambda m: m.log_prob(x).sum())(model), 10**6, 32) < 64

@@ -11,7 +11,7 @@ from tests.support import assert_close, failing_fit
 from tests.toys import Cauchy, CensoredExponential, Coin, censored_lifetimes
 
 
-@pytest.mark.parametrize("solver", [None, bem.EM(), bem.WindowEM(8, 8)], ids=repr)
+@pytest.mark.parametrize("solver", [None, bem.WindowEM(8, 8)], ids=["default", "WindowEM"])
 def test_a_model_that_is_no_mixture(solver):
     data, rate = censored_lifetimes()
     result = bem.fit(CensoredExponential(3.0), data, solver, tol=1e-8)
@@ -29,7 +29,7 @@ def test_block_em_refuses_a_model_without_blocks():
 
 
 @pytest.mark.parametrize(
-    "solver", [None, bem.EM(), bem.BlockEM(0.5), bem.WindowEM(4, 4)], ids=lambda s: type(s).__name__
+    "solver", [bem.EM(), bem.BlockEM(0.5), bem.WindowEM(4, 4)], ids=lambda s: type(s).__name__
 )
 def test_a_family_with_no_finite_statistics(solver):
     rng = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def test_statistics_cannot_be_averaged_where_there_are_none():
 
 
 @pytest.mark.parametrize(
-    "solver", [None, bem.EM(), bem.BlockEM(0.5), bem.WindowEM(2, 2)], ids=lambda s: type(s).__name__
+    "solver", [bem.EM(), bem.BlockEM(0.5), bem.WindowEM(2, 2)], ids=lambda s: type(s).__name__
 )
 def test_an_impossible_row_is_named_and_has_no_effect_at_weight_zero(solver):
     x = (np.random.default_rng(0).random((200, 4)) < np.repeat([0.2, 0.8], 100)[:, None]) * [

@@ -54,7 +54,6 @@ def test_epochs_follow_the_definition(average, estimate, window):
     assert not result.history.objective_exact.any()
 
 
-@pytest.mark.quick
 def test_a_full_window_reaches_ems_fixed_point():
     start, x = overlapping()
     weights = np.random.default_rng(0).integers(0, 4, len(x))
@@ -88,6 +87,7 @@ def test_dealt_blocks_hold_every_row_once_and_break_up_periodic_files():
     assert all(0.3 < np.mean(values % 2) < 0.7 for values in held)
 
 
+@pytest.mark.quick
 def test_the_key_sets_the_shuffle():
     start, x = overlapping()
     plain, again, other = (

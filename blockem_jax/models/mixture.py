@@ -28,6 +28,8 @@ from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
 _WEIGHT_SUM_TOLERANCE = 1e-3
 # Keeps the past steps of a vanishing component from dwarfing all others in `whiten`.
 _NEGLIGIBLE_WEIGHT = 1e-6
+# A window needs this many times the rows that determine a component, or its noise can lose it.
+_WINDOW_MARGIN = 8
 
 
 class Mixture(LatentModel):
@@ -137,7 +139,7 @@ class Mixture(LatentModel):
         stepped = self.m_step(statistics, rows)
         rows_seen = split(statistics.counts * share / rows.summary.mean_weight, self.groups)
         scarce = [
-            seen < 2 * group.least_rows for seen, group in zip(rows_seen, self.groups, strict=True)
+            seen < _WINDOW_MARGIN * group.least_rows for seen, group in zip(rows_seen, self.groups, strict=True)
         ]
         weights = jnp.where(jnp.concatenate(scarce), fallback.weights, stepped.weights)
         groups = [

@@ -119,7 +119,8 @@ class DesignModel(Controller):
     def __init__(self, budgets: Sequence[float] = BUDGETS, *, exploration: float = 0.3) -> None:
         self.budgets = _as_budgets(budgets)
         self.coefficients = jnp.zeros(self._features(Context(*jnp.ones(4))).shape[1])
-        self.covariance = jnp.eye(len(self.coefficients))
+        # A wide prior, so that every budget is tried before one is trusted.
+        self.covariance = 100 * jnp.eye(len(self.coefficients))
         self.exploration = jnp.asarray(as_real(exploration, "exploration"))
 
     def _features(self, context: Context) -> Float[Array, "budgets features"]:
