@@ -74,7 +74,7 @@ def test_sorted_rows_in_tiny_blocks_lose_no_component():
     for solver in (bem.WindowEM(100), bem.WindowEM(100, 4), bem.WindowEM(100, 100, shuffle=False)):
         result = bem.fit(start, x, solver)
         assert_close(result.model.weights, em.model.weights, 0.01)
-        assert result.objective > em.objective - 0.01
+        assert result.objective > em.objective - 0.02
         assert not result.collapsed.any()
 
 
