@@ -40,6 +40,7 @@ def main():
     parser.add_argument(
         "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
     )
+    parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")

@@ -115,7 +115,7 @@ def default_solver(rng, options):
         *("Problem", "EM rounds", "EM s", *(f"{name} / EM" for name in solvers)),
         *("Fastest peer, ms a round", "default / peer", "Mean final objective less EM's"),
     )
-    for name in EVERY_PROBLEM:
+    for name in (name for name in EVERY_PROBLEM if any(p in name for p in options.problems)):
         problem, races, cells = _races(name, solvers, rng, options)
         times = {
             peer: isolated(peer_round_seconds, adapter, problem, limit_seconds=options.limit)

@@ -28,7 +28,7 @@ def clock(call):
     return time.perf_counter() - began, value
 
 
-def time_calls(call, warm_up=None, budget_seconds=4.0, most=7):
+def time_calls(call, warm_up=None, budget_seconds=2.0, most=7):
     before = peak_mib()
     first, _ = clock(warm_up or call)
     times = []

@@ -139,7 +139,8 @@ class Mixture(LatentModel):
         stepped = self.m_step(statistics, rows)
         rows_seen = split(statistics.counts * share / rows.summary.mean_weight, self.groups)
         scarce = [
-            seen < _WINDOW_MARGIN * group.least_rows for seen, group in zip(rows_seen, self.groups, strict=True)
+            seen < _WINDOW_MARGIN * group.least_rows
+            for seen, group in zip(rows_seen, self.groups, strict=True)
         ]
         weights = jnp.where(jnp.concatenate(scarce), fallback.weights, stepped.weights)
         groups = [
