@@ -34,7 +34,7 @@ def make_solver(name):
         "EM": bem.EM,
         "Squarem": bem.Squarem,
         "BlockEM": bem.BlockEM,
-        "all rows": lambda: bem.BlockEM(schedule=bem.Schedule(restrict_rows=False)),
+        "fixed 1/8": lambda: bem.BlockEM(1 / 8),
         "Bandit": lambda: bem.BlockEM(policy=bem.Bandit()),
         "DesignModel": lambda: bem.BlockEM(policy=bem.DesignModel()),
     }[name]()
@@ -159,7 +159,7 @@ def mixle_seconds(problem, target):
 
 
 def block_solver(rng, options):
-    solvers = ("BlockEM", "all rows", "Bandit", "DesignModel", "Squarem", "default")
+    solvers = ("BlockEM", "fixed 1/8", "Bandit", "DesignModel", "Squarem", "default")
     title = f"Block EM: median speed-ups over EM, {options.seeds} seeds"
     print_header(title, "Problem", "EM rounds", "EM s", *solvers, "BlockEM / mixle")
     for number, name in enumerate(BLOCK_PROBLEMS):

@@ -104,9 +104,11 @@ def plan_round(
     weights: PerComponent,
     costs: PerComponent,
     fraction: ArrayLike,
+    least_share: ArrayLike,
     options: Schedule,
     escape: Flag,
 ) -> Plan:
+    """The blocks to run. All do if the budget buys under `least_share` of the gain."""
     live, eligible = eligibility(ledger, weights, options)
     scores = ledger.gains / costs
     highest = jnp.max(jnp.where(eligible, scores, 0))
@@ -115,17 +117,16 @@ def plan_round(
 
     refresh = (ledger.rounds == 0) | (ledger.since_refresh + 1 >= options.full_refresh_interval)
     whole = refresh | escape | (jnp.asarray(fraction) >= 1) | ~jnp.any(eligible)
-    degenerate = ~whole & (spread <= options.tie_tol + 16 * epsilon(scores) * highest)
+    tied = spread <= options.tie_tol + 16 * epsilon(scores) * highest
     wave = ledger.selection & eligible
-    reused = (
-        ~whole & ~degenerate & (ledger.wave_left > 0) & jnp.any(wave) & ~jnp.any(forced & ~wave)
-    )
+    reused = ~whole & ~tied & (ledger.wave_left > 0) & jnp.any(wave) & ~jnp.any(forced & ~wave)
     budget = jnp.sum(jnp.where(eligible, costs, 0)) * fraction
-    active = jnp.select(
-        [whole, degenerate, reused],
-        [live, eligible, wave],
-        greedy(scores, costs, eligible, forced, budget),
-    )
+    bought = greedy(scores, costs, eligible, forced, budget)
+    bought_gain, all_gain = (jnp.sum(jnp.where(m, ledger.gains, 0)) for m in (bought, eligible))
+    diffuse = ~reused & (bought_gain < least_share * all_gain)
+    degenerate = ~whole & (tied | diffuse)
+    active = jnp.select([whole | diffuse, degenerate, reused], [live, eligible, wave], bought)
+    whole = whole | diffuse
     return Plan(
         active=active,
         eligible=jnp.where(whole, live, eligible),

@@ -23,6 +23,10 @@ from blockem_jax.solvers.block.policies import Arm, Context, Controller
 from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
 from blockem_jax.solvers.block.schedule import Ledger, Mask, Plan
 
+_DEFAULT_BUDGET = 0.125
+# If the default budget buys less of the gain than this, the components are moving together.
+_LEAST_SHARE = 0.6
+
 
 class Memory(NamedTuple):
     ledger: Ledger
@@ -48,7 +52,8 @@ class BlockEM(Solver):
 
     A round spends at most `budget_fraction` of the cost of updating every eligible component,
     scores only those it updates, and leaves the others' parameters unchanged bit for bit. It
-    wins where a few of many components are hard, and loses where they all move together.
+    wins where a few of many components are hard. With no budget given it spends 1/8, or runs
+    full rounds while the gain is spread over more components than that buys.
 
     - `policy`: a `Bandit` or `DesignModel` that chooses the budget instead.
     - `cost_model`: free parameters ("structural"), or time ("measured"; host loop only).
@@ -57,6 +62,7 @@ class BlockEM(Solver):
     """
 
     budget_fraction: ArrayLike
+    least_share: ArrayLike
     schedule: Schedule
     safeguards: Safeguards
     policy: Controller | None
@@ -68,7 +74,7 @@ class BlockEM(Solver):
 
     def __init__(
         self,
-        budget_fraction: Any = 0.125,
+        budget_fraction: Any = None,
         *,
         full_tree_every_round: bool = False,
         schedule: Schedule | None = None,
@@ -79,7 +85,9 @@ class BlockEM(Solver):
         compute_dtype: Any = None,
         timed: bool = False,
     ) -> None:
-        fraction = as_real(budget_fraction, "budget_fraction", high=1, open_low=True)
+        fraction = _DEFAULT_BUDGET if budget_fraction is None else budget_fraction
+        fraction = as_real(fraction, "budget_fraction", high=1, open_low=True)
+        self.least_share = _LEAST_SHARE if budget_fraction is None and policy is None else 0.0
         if cost_model not in ("structural", "measured"):
             raise ValueError(f"cost_model must be 'structural' or 'measured', not {cost_model!r}.")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
@@ -191,7 +199,9 @@ class BlockEM(Solver):
             arm = memory.controller.choose(context)
             fraction = memory.controller.budgets[arm]
         escape = ledger.rejections >= self.safeguards.escape_after_rejections
-        plan = schedule.plan_round(ledger, model.weights, memory.costs, fraction, options, escape)
+        plan = schedule.plan_round(
+            ledger, model.weights, memory.costs, fraction, self.least_share, options, escape
+        )
         # An audit just before a refresh also gives that refresh its statistics.
         refresh_next = ~plan.refresh & (ledger.since_refresh + 2 >= options.full_refresh_interval)
         audit_due = ledger.since_audit + 1 >= self.safeguards.objective_audit_interval
