@@ -7,8 +7,25 @@ labels = bem.fit(start, x).model.predict(x)
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.families.base import Evidence, Family
+from blockem_jax.families.discrete.binary import Bernoulli, Binomial
+from blockem_jax.families.discrete.categorical import Categorical
+from blockem_jax.families.discrete.multinomial import Multinomial
+from blockem_jax.families.gamma import Gamma
 from blockem_jax.families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
 from blockem_jax.families.gaussian.full import Gaussian
+from blockem_jax.families.laplace import Laplace
+from blockem_jax.families.learned import Learned
+from blockem_jax.families.priors import (
+    Beta,
+    Dirichlet,
+    GammaPrior,
+    NormalInverseGamma,
+    NormalInverseWishart,
+)
+from blockem_jax.families.product import Product
+from blockem_jax.families.rates import Exponential, Poisson
+from blockem_jax.families.regression import LinearRegression
+from blockem_jax.families.student import StudentT
 from blockem_jax.fitting.fit import fit, iterates
 from blockem_jax.fitting.host import Round
 from blockem_jax.fitting.ranking import best
@@ -34,19 +51,35 @@ __all__ = [
     "EM",
     "Auto",
     "Bandit",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
     "BlockEM",
+    "Categorical",
     "ConvergenceWarning",
     "DesignModel",
     "DiagonalGaussian",
+    "Dirichlet",
     "Evidence",
+    "Exponential",
     "Family",
     "Freeze",
+    "Gamma",
+    "GammaPrior",
     "Gaussian",
     "History",
+    "Laplace",
     "LatentModel",
+    "Learned",
+    "LinearRegression",
     "Method",
     "Mixture",
+    "Multinomial",
+    "NormalInverseGamma",
+    "NormalInverseWishart",
+    "Poisson",
     "Population",
+    "Product",
     "Result",
     "Round",
     "Rows",
@@ -56,6 +89,7 @@ __all__ = [
     "Squarem",
     "Statistics",
     "Status",
+    "StudentT",
     "Verdict",
     "WindowEM",
     "best",

@@ -1,6 +1,15 @@
+import os
+
 import hypothesis
 import jax
 import pytest
+
+# The suite is nearly all compilation, which these flags make three times as quick.
+QUICK_COMPILE = " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 10):
+    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+if not os.environ.get("BLOCKEM_TEST_OPTIMISED"):
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + QUICK_COMPILE
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

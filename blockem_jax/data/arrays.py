@@ -1,5 +1,6 @@
 """Turning what users pass into arrays, without silently changing their numbers."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -61,6 +62,18 @@ def as_parameter(values: Any, name: str) -> Float[Array, "..."]:
     return to_device(numbers, float_type(numbers))
 
 
+def broadcast_parameter(values: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+    numbers = as_numbers(values, name)
+    try:
+        spread = numbers.__array_namespace__().broadcast_to(numbers, shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} has shape {numbers.shape}. Give one number, or an array that broadcasts to "
+            f"{shape}."
+        ) from None
+    return to_device(spread, dtype)
+
+
 def as_table(values: Any, name: str) -> AnyArray:
     """A (rows, columns) array; a 1-D array is one column."""
     table = as_numbers(values, name)
@@ -86,27 +99,31 @@ def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype) -> Float[Array,
     return to_device(weights, dtype)
 
 
-def loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
+def _loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
     """Whether converting a host array to `dtype` can round it."""
     return isinstance(table, np.ndarray) and not np.can_cast(table.dtype, dtype)
 
 
 def refuse_rounded_columns(table: np.ndarray, dtype: np.dtype) -> None:
     """Raise if `dtype` is too coarse for the overall spread of a column."""
-    if not loses_digits(table, dtype):
+    if not _loses_digits(table, dtype) or table.ndim != 2:
         return
     probe = table[:: -(-len(table) // _PROBE_ROWS)].astype(np.float64)
-    with np.errstate(all="ignore"):
-        refuse_rounded_clusters(table, dtype, probe.mean(axis=0)[None], probe.std(axis=0)[None])
+    seen: dict[str, Any] = {"axis": 0, "keepdims": True, "where": ~np.isnan(probe)}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        refuse_rounded_clusters(table, dtype, np.mean(probe, **seen), np.std(probe, **seen))
 
 
 def refuse_rounded_clusters(
     table: np.ndarray,
     dtype: np.dtype,
-    centres: Float[np.ndarray, "clusters columns"],
-    spreads: Float[np.ndarray, "clusters columns"],
+    centres: Float[AnyArray, "clusters columns"],
+    spreads: Float[AnyArray, "clusters columns"],
 ) -> None:
     """Raise if `dtype` is too coarse for the values around any of the `centres`."""
+    if not _loses_digits(table, dtype):
+        return
+    centres, spreads = np.asarray(centres, float), np.asarray(spreads, float)
     steps = np.abs(centres) * np.finfo(dtype).eps
     for cluster, column in np.argwhere(steps > _HARMFUL_ROUNDING * spreads):
         centre, step = centres[cluster, column], steps[cluster, column]

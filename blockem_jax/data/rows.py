@@ -1,5 +1,7 @@
 """Weighted rows on the device."""
 
+import math
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -45,6 +47,7 @@ class Rows(eqx.Module):
     values: PyTree
     weights: Float[Array, " rows"] | None
     summary: Summary
+    labels: Int[Array, " rows"] | None = None  # each row's known component, or -1
 
     def __len__(self) -> int:
         return count_rows(self.values)
@@ -53,6 +56,11 @@ class Rows(eqx.Module):
     def dtype(self) -> jnp.dtype:
         """The floating-point type of the fit."""
         return self.summary.total_weight.dtype
+
+    @property
+    def width(self) -> int:
+        """The numbers in one row."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.values))
 
     def dense_weights(self) -> Float[Array, " rows"]:
         return jnp.ones(len(self), self.dtype) if self.weights is None else self.weights
@@ -66,12 +74,15 @@ class Rows(eqx.Module):
         weights = present.astype(self.dtype)
         if self.weights is not None:
             weights = weights * gather(self.weights)
-        return replace(self, values=jax.tree.map(gather, self.values), weights=weights)
+        values, labels = jax.tree.map(gather, (self.values, self.labels))
+        return replace(self, values=values, weights=weights, labels=labels)
 
     def thinned(self, most: int) -> "Rows":
         """At most `most` evenly spaced rows."""
         every = slice(None, None, -(-len(self) // most))
-        return replace(self, values=take(self.values, every), weights=take(self.weights, every))
+        return Rows(
+            *take((self.values, self.weights), every), self.summary, take(self.labels, every)
+        )
 
 
 def count_rows(values: PyTree) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.numerics import hardware
@@ -25,6 +25,7 @@ class Tile(NamedTuple):
 
     values: PyTree
     weights: Float[Array, " tile"]
+    labels: Int[Array, " tile"] | None
     beside: PyTree
 
 
@@ -60,16 +61,16 @@ def scan_tiles(
     def visit(first: Array) -> TileOutput:
         # The last tile slides back over rows already seen, so that no padded copy is needed.
         start = jnp.minimum(first, len(rows) - size)
-        values, weights, aligned = jax.tree.map(
+        values, weights, labels, aligned = jax.tree.map(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size),
-            (rows.values, rows.weights, beside),
+            (rows.values, rows.weights, rows.labels, beside),
         )
         unseen = (jnp.arange(size, dtype=jnp.int32) >= first - start).astype(rows.dtype)
         if weights is None:
-            return body(Tile(values, unseen, aligned))
+            return body(Tile(values, unseen, labels, aligned))
         stand_in = jax.tree.map(lambda leaf: leaf[None], rows.summary.stand_in)
         values = choose(weights > 0, values, stand_in)
-        return body(Tile(values, weights * unseen, aligned))
+        return body(Tile(values, weights * unseen, labels, aligned))
 
     if size == len(rows):
         return visit(jnp.int32(0))

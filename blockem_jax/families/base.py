@@ -1,7 +1,8 @@
 """What a mixture needs from its components."""
 
 import abc
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -10,13 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_table
+from blockem_jax.data.arrays import as_table, float_type
 from blockem_jax.data.rows import Rows
-from blockem_jax.families.kernel import Kernel, LinearKernel, PerComponent, RowKernel, Scores
+from blockem_jax.data.tables import Names, column_names, numbers_from
+from blockem_jax.families.kernel import Kernel, PerComponent, RowKernel, Scores
+from blockem_jax.numerics.control import choose, pad_axes, replace
 from blockem_jax.numerics.elementary import weighted
 
 # Maps a message to where it applies. The message may use {index}, the first such place.
 Faults = dict[str, Bool[Array, "..."]]
+Mask = Bool[Array, " components"]
+Points = Float[Array, "rows coordinates"]
+Gain = tuple[PerComponent, PerComponent]
+
+_SETTINGS = ("prior", "frozen", "missing", "columns")
 
 
 class Evidence(NamedTuple):
@@ -30,6 +38,21 @@ class Evidence(NamedTuple):
     statistics: PyTree
     survey: PyTree
     fold: Callable[[Callable[[PyTree, Scores], PyTree]], PyTree]
+    row_weight: Float[Array, ""]  # of the lightest row
+    # If set, any differentiable step will do that has the M-step's fixed points.
+    smooth: bool = False
+
+    @property
+    def suffices(self) -> Mask:
+        """Under half a row, the statistics are those of a few far-off tails."""
+        return self.counts >= self.row_weight / 2
+
+
+class Recipe(NamedTuple):
+    """A family, with the options that `init` should give it."""
+
+    family: type["Family"]
+    options: dict[str, Any]
 
 
 class Family(eqx.Module):
@@ -37,22 +60,32 @@ class Family(eqx.Module):
 
     A subclass needs `log_prob` and `m_step`, and `sufficient` if it has finite statistics:
 
-        class Exponential(bem.Family):
-            rate: jax.Array
+        class Rayleigh(bem.Family):
+            variance: jax.Array
 
             def log_prob(self, row):
-                return jnp.sum(jnp.log(self.rate) - self.rate * row)
+                return jnp.sum(jnp.log(row / self.variance) - row**2 / self.variance / 2)
 
             def sufficient(self, row):
-                return row
+                return row**2 / 2
 
             def m_step(self, evidence):
-                return Exponential(evidence.counts[:, None] / evidence.statistics)
+                return Rayleigh(evidence.statistics / evidence.counts[:, None])
     """
+
+    prior: Any = eqx.field(default=None, kw_only=True, repr=False)
+    # 1 where a parameter is frozen. Not boolean, since `jax.grad` refuses models that hold those.
+    frozen: dict[str, PerComponent] | None = eqx.field(default=None, kw_only=True, repr=False)
+    missing: bool = eqx.field(default=False, kw_only=True, static=True, repr=False)
+    columns: Names | None = eqx.field(default=None, kw_only=True, static=True, repr=False)
 
     # Whether the family measures all columns in one unit, so that a start should not rescale them.
     shares_units: ClassVar[bool] = False
-    extrapolates: ClassVar[bool] = False
+    support: ClassVar[str] = "values that its type can hold and score"
+
+    def _configure(self, prior: Any = None, missing: bool = False, columns: Any = None) -> None:
+        self.prior, self.frozen, self.missing = prior, None, bool(missing)
+        self.columns = None if columns is None else tuple(columns)
 
     @abc.abstractmethod
     def log_prob(self, row: PyTree) -> Float[Array, ""]:
@@ -66,35 +99,98 @@ class Family(eqx.Module):
         """One row's statistics for one component; their weighted sums reach `m_step`."""
         return None
 
-    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
-        """Each candidate component's log density, summed under the responsibilities."""
-        kernel = candidate.kernel(jnp.zeros_like(evidence.counts))
-        return evidence.fold(
-            lambda values, shares: weighted(shares, kernel.scores(kernel.features(values))).sum(1)
-        )
+    def log_prior(self) -> PerComponent:
+        """Each component's log prior density, up to a constant. Used only if it `has_prior`."""
+        raise TypeError(f"{type(self).__name__} has a prior, so it needs a `log_prior` method.")
 
-    def q_gain(self, candidate: Self, evidence: Evidence) -> tuple[PerComponent, PerComponent]:
+    def scores(self, values: PyTree) -> Scores:
+        """The log density of every row of a tile under every component."""
+        kernel = self.kernel(jnp.zeros(self.n_components, float_type(*jax.tree.leaves(self))))
+        return kernel.scores(kernel.features(values))
+
+    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
+        """Each candidate's log density summed under the responsibilities, plus its log prior."""
+        total = evidence.fold(
+            lambda values, shares: weighted(shares, candidate.scores(values)).sum(1)
+        )
+        return total + candidate.log_prior() if self.has_prior else total
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
         """Q(candidate) - Q(self), and the size of the terms that cancel in working it out."""
-        own = self.q(self, evidence)
-        return self.q(candidate, evidence) - own, jnp.abs(own) + evidence.counts
+        if type(self).q is not Family.q:
+            own = self.q(self, evidence)
+            return self.q(candidate, evidence) - own, jnp.abs(own) + evidence.counts
+
+        def compare(values: PyTree, shares: Scores) -> Gain:
+            old, new = (weighted(shares, side.scores(values)) for side in (self, candidate))
+            return jnp.sum(new - old, axis=1), jnp.sum(old, axis=1)
+
+        gain, own = evidence.fold(compare)
+        if self.has_prior:
+            gain += candidate.log_prior() - self.log_prior()
+        return gain, jnp.abs(own) + evidence.counts
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
         """One row from each of the components `labels`."""
         raise TypeError(f"{type(self).__name__} cannot be sampled: give it a `sample` method.")
 
+    # Updates that keep to the constraints
+
+    def updated(self, evidence: Evidence) -> Self:
+        return self.overlaid(self.m_step(evidence), evidence.suffices | self.has_prior)
+
+    def gain(self, candidate: Self, evidence: Evidence) -> Gain:
+        counted = (evidence.counts > 0) | self.has_prior
+        return choose(counted, self.q_gain(candidate, evidence), (0 * evidence.counts,) * 2)
+
+    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
+        """`new` for the components `taken`, but for their frozen parameters; else this."""
+        new = replace(new, **{name: getattr(self, name) for name in _SETTINGS})
+        new = new if taken is True else choose(jnp.asarray(taken), new, self)
+        restored = {
+            name: choose(mask > 0, getattr(self, name), getattr(new, name))
+            for name, mask in (self.frozen or {}).items()
+            if hasattr(self, name)
+        }
+        return replace(new, **restored)
+
+    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+        """Moved a small `share` of the way to `fallback`, if a window could rule out rows."""
+        return self
+
+    def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
+        frozen, shape = dict(self.frozen or {}), self.stack_shape
+        mask = jnp.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - 1)), shape)
+        for name in set(names) & set(self.parameter_counts):
+            frozen[name] = jnp.maximum(frozen.get(name, 0), mask)
+        return replace(self, frozen=frozen or None)
+
+    def unless_frozen(self, name: str, new: Array) -> Array:
+        if self.frozen is None or name not in self.frozen:
+            return new
+        return jnp.where(pad_axes(self.frozen[name], new) > 0, getattr(self, name), new)
+
     # The pass
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
         """A kernel that is accurate for any parameters."""
-        return RowKernel(self, log_weights, type(self).log_prob, type(self).sufficient)
+        return RowKernel(self, log_weights)
 
-    def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> LinearKernel | None:
+    def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
         """A faster kernel, used whenever it reports itself accurate."""
         return None
+
+    def statistics_from(self, sums: PyTree) -> PyTree:
+        """Statistics that can be merged, from sums of `sufficient` that use the parameters."""
+        return sums
 
     def survey(self, rows: Rows | None) -> PyTree:
         """What the kernels and the M-step need to know of the data, measured once for a fit."""
         return None
+
+    def coarseness(self, survey: PyTree) -> PerComponent | float:
+        """What a score can lose to rounding that the kernel cannot see."""
+        return 0.0
 
     def project(self, survey: PyTree) -> Self:
         """The nearest components that respect the floors."""
@@ -106,22 +202,44 @@ class Family(eqx.Module):
 
     # Extrapolation: see the methods of the same names on `LatentModel`
 
-    def whiten(self, change: Self) -> PyTree:
+    @property
+    def extrapolates(self) -> bool:
+        return False
+
+    def whiten(self, change: Self, survey: PyTree) -> PyTree:
         return change
 
     def moved(self, change: Self, survey: PyTree) -> Self:
         return jax.tree.map(lambda a, b: a + b if eqx.is_inexact_array(a) else a, self, change)
 
-    # Sizes
+    # Sizes and kinds
 
     @property
     def n_components(self) -> int:
         return jax.tree.leaves(self)[0].shape[0]
 
     @property
-    def n_parameters(self) -> int:
-        """Free parameters of one component."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self)) // self.n_components
+    def stack_shape(self) -> tuple[int, ...]:
+        return (self.n_components,)
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        """The free numbers in each parameter of one component."""
+        return numbers_by_field(self, self.n_components)
+
+    def count_free(self, live: Mask) -> Int[Array, ""]:
+        """The parameters that a fit estimates in the `live` components."""
+        total = jnp.int32(0)
+        for name, size in self.parameter_counts.items():
+            free = live & ((self.frozen or {}).get(name, 0) == 0)
+            copies = jnp.sum(free, dtype=jnp.int32)
+            total += size * (jnp.minimum(copies, 1) if name in self.ties else copies)
+        return total
+
+    @property
+    def cost(self) -> int:
+        """The relative work of one component's round."""
+        return max(1, sum(self.parameter_counts.values()))
 
     @property
     def least_rows(self) -> int:
@@ -132,12 +250,20 @@ class Family(eqx.Module):
     def has_statistics(self) -> bool:
         return type(self).sufficient is not Family.sufficient
 
+    @property
+    def has_prior(self) -> bool:
+        return self.prior is not None
+
+    @property
+    def ties(self) -> tuple[str, ...]:
+        """The parameters that all components share."""
+        return ()
+
     # Checks
 
-    @classmethod
-    def read(cls, data: Any, name: str) -> PyTree:
+    def read(self, data: Any, name: str) -> PyTree:
         """The user's data as arrays with one leading row axis."""
-        return as_table(data, name)
+        return read_table(data, self.columns, name)
 
     def check_shapes(self, values: PyTree) -> None:
         """Raise unless this is one stack of components that suits `values`, if those are given."""
@@ -151,16 +277,24 @@ class Family(eqx.Module):
 
     def faults(self) -> Faults:
         """Which components have invalid parameters."""
-        return {}
+        return self.prior.faults() if hasattr(self.prior, "faults") else {}
 
-    @classmethod
-    def supports(cls, values: PyTree) -> PyTree:
+    def supports(self, values: PyTree) -> PyTree:
         """For each cell, whether the family can score it."""
         return jax.tree.map(jnp.isfinite, values)
 
-    def clusters(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Centres and spreads by column, for families to which rounded data would matter."""
-        return None
+    def accepts(self, values: PyTree) -> PyTree:
+        if not self.missing:
+            return self.supports(values)
+        return jax.tree.map(lambda ok, cell: ok | jnp.isnan(cell), self.supports(values), values)
+
+    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+        """The name of a refused cell's column, and what belongs there."""
+        label = column if self.columns is None else self.columns[column]
+        return label, f"{type(self).__name__} takes {self.support}"
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        """Raise if `dtype` is too coarse for the rows around some component."""
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
         """How many directions need a floor: in each component, and in the data as a whole."""
@@ -169,12 +303,49 @@ class Family(eqx.Module):
     # Starts
 
     @classmethod
-    def around(
-        cls, centres: Float[Array, "components columns"], rows: Rows, **options: Any
-    ) -> Self:
-        """Broad components at the given places, from which `init` sets out."""
-        raise TypeError(f"`init` cannot start {cls.__name__}: give it an `around` class method.")
+    def using(cls, **options: Any) -> Recipe:
+        """This family with options for `init`, such as `Gaussian.using(tied=True)`."""
+        return Recipe(cls, options)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        """Any `size` valid components that suit `data`."""
+        raise TypeError(
+            f"`init` cannot size {cls.__name__} from the data. Give it an instance that holds "
+            "n_components components, in place of the class."
+        )
+
+    def points(self, values: PyTree) -> Points:
+        """Coordinates in which to cluster the rows. NaN stands for a missing one."""
+        leaves = jax.tree.leaves(values)
+        return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
+
+    def around(self, centres: Points, rows: Rows) -> Self:
+        """Broad components at the given `points`, from which `init` sets out."""
+        return self
 
     def soften(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
         """`statistics` with about one row of prior belief, so that no start is a spike."""
         return statistics
+
+
+def numbers_by_field(stack: Any, n_components: int) -> dict[str, int]:
+    sizes = {
+        field.name: sum(
+            leaf.size // n_components
+            for leaf in jax.tree.leaves(getattr(stack, field.name))
+            if eqx.is_inexact_array(leaf)
+        )
+        for field in dataclasses.fields(stack)
+    }
+    return {name: size for name, size in sizes.items() if size and name not in _SETTINGS}
+
+
+def read_table(data: Any, columns: Names | None, name: str) -> Any:
+    return as_table(numbers_from(data, columns, name), name)
+
+
+def ones_for(data: Any, size: int) -> tuple[np.ndarray, Names | None]:
+    """A parameter of ones with an entry for each column of `data`, and the columns' names."""
+    table = read_table(data, None, "x")
+    return np.ones((size, table.shape[1]), float_type(table)), column_names(data)

@@ -56,6 +56,10 @@ class Kernel(eqx.Module):
         """The rounding error of a typical score, beyond that of its own magnitude."""
         return 0.0
 
+    def doubtful(self) -> Bool[Array, " components"] | bool:
+        """The components for which a fast kernel would cancel too much."""
+        return False
+
 
 class LinearKernel(Kernel):
     """An exponential family, whose pass is two matrix products a tile."""
@@ -93,6 +97,9 @@ class LinearKernel(Kernel):
     def rounding(self) -> PerComponent:
         return self.error
 
+    def doubtful(self) -> Bool[Array, " components"]:
+        return ~self.accurate
+
 
 def with_log_weights(
     natural: Float[Array, "components features"], log_weights: PerComponent
@@ -108,26 +115,23 @@ class RowKernel(Kernel):
 
     components: PyTree
     log_weights: PerComponent
-    log_prob: Callable[[PyTree, PyTree], Float[Array, ""]] = eqx.field(static=True)
-    sufficient: Callable[[PyTree, PyTree], PyTree] = eqx.field(static=True)
 
     @property
     def width(self) -> tuple[int, int]:
-        leaves = jax.tree.leaves(self.components)
-        return 0, 2 + sum(leaf.size for leaf in leaves) // self.log_weights.size
+        return 0, 2 + sum(self.components.parameter_counts.values())
 
     def _each(self, function: Callable[[PyTree, PyTree], PyTree], values: PyTree) -> PyTree:
         return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(self.components, values)
 
     def scores(self, features: PyTree) -> Scores:
-        return self.log_weights[:, None] + self._each(self.log_prob, features)
+        return self.log_weights[:, None] + self._each(type(self.components).log_prob, features)
 
     def narrow_scores(self, features: PyTree, dtype: jnp.dtype) -> Scores:
         components, values = jax.tree.map(
             lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf,
             (self.components, features),
         )
-        densities = replace(self, components=components)._each(self.log_prob, values)
+        densities = replace(self, components=components)._each(type(components).log_prob, values)
         return self.log_weights[:, None] + densities.astype(self.log_weights.dtype)
 
     def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
@@ -135,9 +139,9 @@ class RowKernel(Kernel):
             lambda leaf: product(
                 "kt,kt...->k...", responsibilities, leaf.astype(responsibilities.dtype)
             ),
-            self._each(self.sufficient, features),
+            self._each(type(self.components).sufficient, features),
         )
         return jnp.sum(responsibilities, axis=1), totals
 
     def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
-        return sums
+        return sums[0], self.components.statistics_from(sums[1])

@@ -7,6 +7,7 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, burst, host_loop, warn_unless_converged
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import Run, begin, compiled_loop
@@ -22,7 +23,7 @@ from blockem_jax.fitting.task import (
 )
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.preparing import cast, refuse_model
-from blockem_jax.numerics.control import is_traced
+from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
 
@@ -33,6 +34,7 @@ def fit(
     solver: Solver | None = None,
     *,
     sample_weight: Any = None,
+    labels: Any = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | None = TOL,
     key: PRNGKeyArray | None = None,
@@ -41,10 +43,11 @@ def fit(
     callback: Callback | None = None,
     progress: bool | None = None,
 ) -> Result:
-    """Fit `model` to `data`. It works the same under `jit`, `vmap` and `scan`.
+    """Fit `model` to `data`. It works the same under `jit`, `vmap`, `scan` and `grad`.
 
         result = bem.fit(bem.init(bem.Gaussian, x, 8, key=key), x)
 
+    - `labels` holds each row's known component, or -1.
     - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`.
     - `key` shuffles window blocks. Without one the fit is deterministic.
     - `validation` is held-out data. After `patience` rounds without a better score on it, the
@@ -57,11 +60,12 @@ def fit(
     """
     began = time.perf_counter()
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
-    task = read_task(model, data, solver, sample_weight, tol, validation, patience)
-    run = set_out(task, model, key)
-    if is_traced((run, task)):
+    task = read_task(model, data, solver, sample_weight, tol, validation, patience, labels)
+    fixed = held_constant(task)
+    run = set_out(fixed, held_constant(model), key)
+    if is_traced((run, task, model)):
         refuse_host_options(callback, progress)
-        return compiled_loop(task, run, max_rounds, max_rounds)
+        return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task, model)
     result = host_loop(task, run, max_rounds, callback, progress, began)
     refuse_rounded_fit(result.model, data, task.rows)
     warn_unless_converged(result, task)

@@ -45,39 +45,58 @@ def nearest(centres: Centres, points: Points) -> Int[Array, " rows"]:
     return first_largest(-squared_distances(centres, points))
 
 
-def seed(key: PRNGKeyArray, points: Points, weights: PerRow, size: int) -> tuple[Centres, Array]:
+def seed(
+    key: PRNGKeyArray, points: Points, weights: PerRow, size: int, anchors: Centres | None
+) -> tuple[Centres, Array]:
     """Greedy k-means++ centres, and their total squared distance."""
-    trials = 2 + int(math.log(size))
-    positions = jax.random.uniform(key, (size, trials), points.dtype)
-    first = points[:, draw(weights, positions[0, :1])].T
+    positions = jax.random.uniform(key, (size, 2 + int(math.log(size))), points.dtype)
+    distance = jnp.full_like(weights, jnp.inf)
+    if anchors is not None:
+        to_anchors = jnp.nan_to_num(squared_distances(anchors, points), nan=jnp.inf, posinf=jnp.inf)
+        distance = jnp.min(to_anchors, axis=0)
 
-    def add_centre(distance: PerRow, positions: Array) -> tuple[PerRow, Array]:
-        pull = weights * distance
+    def add_centre(distance: PerRow, turn: tuple[Array, Array | None]) -> tuple[PerRow, Array]:
+        positions, anchor = turn
+        is_first = jnp.isinf(distance[0])
+        pull = weights * jnp.where(is_first, 0, distance)
+        positions = jnp.where(is_first, positions[0], positions)
         options = points[:, draw(jnp.where(jnp.any(pull > 0), pull, weights), positions)].T
+        options = anchored(options, None if anchor is None else anchor[None])
         outcomes = jnp.minimum(distance[None], squared_distances(options, points))
         best = jnp.argmin(product("kt,t->k", outcomes, weights))
         return outcomes[best], options[best]
 
-    distance, rest = jax.lax.scan(add_centre, squared_distances(first, points)[0], positions[1:])
-    return jnp.concatenate([first, rest]), jnp.sum(weights * distance)
+    distance, centres = jax.lax.scan(add_centre, distance, (positions, anchors))
+    return centres, jnp.sum(weights * distance)
 
 
-def lloyd(centres: Centres, points: Points, weights: PerRow) -> Centres:
+def anchored(centres: Centres, anchors: Centres | None) -> Centres:
+    return centres if anchors is None else jnp.where(jnp.isnan(anchors), centres, anchors)
+
+
+def lloyd(
+    centres: Centres, points: Points, weights: PerRow, anchors: Centres | None = None
+) -> Centres:
     padded = jnp.concatenate([jnp.ones_like(points[:1]), points]) * weights[None]
 
     def step(centres: Centres, _: None) -> tuple[Centres, None]:
         members = jax.nn.one_hot(nearest(centres, points), len(centres), dtype=points.dtype, axis=0)
         sums = product("kt,dt->kd", members, padded)
-        return jnp.where(sums[:, :1] > 0, safe_divide(sums[:, 1:], sums[:, :1]), centres), None
+        means = jnp.where(sums[:, :1] > 0, safe_divide(sums[:, 1:], sums[:, :1]), centres)
+        return anchored(means, anchors), None
 
     return jax.lax.scan(step, centres, length=_LLOYD_STEPS)[0]
 
 
-def kmeans(key: PRNGKeyArray, points: Points, weights: PerRow, size: int) -> Centres:
+def kmeans(
+    key: PRNGKeyArray, points: Points, weights: PerRow, size: int, anchors: Centres | None
+) -> Centres:
+    """`anchors` holds the centres that are known, and NaN for the others."""
     seedings, costs = jax.lax.map(
-        partial(seed, points=points, weights=weights, size=size), jax.random.split(key, _SEEDINGS)
+        partial(seed, points=points, weights=weights, size=size, anchors=anchors),
+        jax.random.split(key, _SEEDINGS),
     )
-    return lloyd(seedings[jnp.argmin(costs)], points, weights)
+    return lloyd(seedings[jnp.argmin(costs)], points, weights, anchors)
 
 
 def residual_deviation(points: Points, weights: PerRow, size: int) -> Float[Array, " dim"]:

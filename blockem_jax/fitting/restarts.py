@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key, as_real
-from blockem_jax.families.base import Family
+from blockem_jax.data.rows import Rows
+from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, host_loop, progress_bar, warn_unless_converged
 from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import begin, compiled_loop
-from blockem_jax.fitting.starts import init, rows_to_start
+from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.status import Status
 from blockem_jax.fitting.task import (
     MAX_ROUNDS,
@@ -26,11 +27,12 @@ from blockem_jax.fitting.task import (
     read_task,
     refuse_host_options,
     refuse_rounded_fit,
+    require_model,
 )
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, refuse_model
+from blockem_jax.models.preparing import cast, prepare, refuse_model
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import is_traced, replace
+from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.window import count_parameters
 
@@ -40,14 +42,15 @@ RunAll = Callable[[PRNGKeyArray, int], tuple[Result, Marks | None]]
 
 
 def fit_restarts(
-    family: type[Family] | MakeStart,
+    family: Any,
     x: Any,
-    n_components: int | None = None,
+    n_components: int | Sequence[int] | None = None,
     *,
     n_restarts: int,
     key: PRNGKeyArray,
     solver: Solver | None = None,
     sample_weight: Any = None,
+    labels: Any = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | None = TOL,
     validation: Any = None,
@@ -70,17 +73,19 @@ def fit_restarts(
     began = time.perf_counter()
     keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
-    make_start, template = _starts(family, x, n_components, sample_weight, init_options, keys[0])
-    task = read_task(template, x, solver, sample_weight, tol, validation, patience)
+    known = (sample_weight, labels)
+    make_start, template, rows = _starts(family, x, n_components, known, init_options, keys[0])
+    moving = read_task(template, rows, solver, None, tol, validation, patience)
+    task = held_constant(moving)
     n_kept = len(keys)
     if screen_rounds is not None:
         screen_rounds = min(as_count(screen_rounds, "screen_rounds"), max_rounds)
         n_kept = math.ceil(n_kept * as_real(keep_fraction, "keep_fraction", high=1, open_low=True))
     lanes = 1 if callback is not None or task.solver.is_eager else _lanes(template, task, n_kept)
-    traced = is_traced((keys, task, template, init_options))
+    traced = is_traced((keys, moving, template))
 
     def together(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
-        starts = cast(jax.vmap(make_start)(keys), task.rows.dtype)
+        starts = cast(held_constant(jax.vmap(make_start)(keys)), task.rows.dtype)
         result, marks = _fit_batch(task, starts, keys, n_rounds, max_rounds)
         return result if traced else as_on_host(result), marks
 
@@ -102,11 +107,12 @@ def fit_restarts(
             result, _ = run_all(keys[marks.order()[:n_kept]], max_rounds)
     else:
         result, _ = run_all(keys, max_rounds)
-    if not traced:
-        if result.status == Status.INVALID_INPUT:
-            refuse_model(make_start(keys[0]))
-        refuse_rounded_fit(result.model, x, task.rows)
-        warn_unless_converged(result, task)
+    if traced:
+        return with_gradients(result, moving, template)
+    if result.status == Status.INVALID_INPUT:
+        refuse_model(make_start(keys[0]))
+    refuse_rounded_fit(result.model, x, task.rows)
+    warn_unless_converged(result, task)
     return result
 
 
@@ -114,26 +120,20 @@ def _starts(
     family: Any,
     x: Any,
     n_components: Any,
-    sample_weight: Any,
+    known: tuple[Any, Any],
     options: dict[str, Any],
     key: PRNGKeyArray,
-) -> tuple[MakeStart, Any]:
-    """The function from key to start, and a model shaped like the starts."""
+) -> tuple[MakeStart, Any, Rows]:
+    """The function from key to start, a model shaped like the starts, and the prepared data."""
     if callable(family) and not isinstance(family, type):
         if options:
             raise TypeError(
                 f"Unexpected options {sorted(options)}: your function makes the starts."
             )
-        return family, family(key)
-    size = as_count(n_components, "n_components")
-    rows = rows_to_start(family, x, size, sample_weight)
-
-    def make_start(key: PRNGKeyArray) -> LatentModel:
-        return init(family, rows, size, key=key, **options)
-
-    return make_start, jax.tree.map(
-        lambda s: np.ones(s.shape, s.dtype), jax.eval_shape(make_start, key)
-    )
+        first = family(key)
+        return family, first, prepare(require_model(first), x, *known)
+    starter = Starter.of(family, x, n_components, *known, **options)
+    return starter.start, starter.template, starter.rows
 
 
 def _lanes(model: LatentModel, task: Task, n_restarts: int) -> int:

@@ -1,33 +1,32 @@
 """`init`: a starting mixture, from the data alone or from given assignments."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from blockem_jax.data import arrays
+from blockem_jax.data.arrays import float_type
+from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows, Summary
-from blockem_jax.data.tiles import Tile
-from blockem_jax.families.base import Family
-from blockem_jax.families.gaussian.survey import overall_moments
+from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.families.base import Points
 from blockem_jax.families.kernel import Scores
+from blockem_jax.families.product import template_for
+from blockem_jax.families.stacks import split
+from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
-from blockem_jax.fitting.assignments import read_assignments, shares_from
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import sweep
 from blockem_jax.models.mixture_weights import full_update
-from blockem_jax.models.preparing import (
-    already_prepared,
-    place,
-    refuse_model,
-    refuse_rows,
-    summarise,
-)
-from blockem_jax.numerics.control import choose, replace, take
+from blockem_jax.models.preparing import cast, prepare, refuse_model
+from blockem_jax.numerics.control import choose, held_constant, is_traced, replace, take
+from blockem_jax.numerics.hardware import product
 
 _FEWEST_SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_PER_COMPONENT = 64
@@ -37,109 +36,188 @@ _DISCRETE = 1e-6
 
 
 def init(
-    family: type[Family],
+    family: Any,
     x: Any,
-    n_components: int,
+    n_components: int | Sequence[int],
     *,
     key: PRNGKeyArray | None = None,
     sample_weight: Any = None,
     method: Literal["kmeans", "random"] = "kmeans",
     labels: Any = None,
     responsibilities: Any = None,
+    weight_prior: Any = None,
     **options: Any,
 ) -> Mixture:
     """A starting mixture of `n_components` from `family`. Works under `jit` and `vmap`.
 
         start = bem.init(bem.Gaussian, x, 8, key=jax.random.key(0))
 
+    `family` is a class, `Family.using(...)`, an instance to refine, or a dictionary of those for a
+    `Product`. A list of families goes with a list of how many components each gets.
+
     - `method="kmeans"`: greedy k-means++ and a few Lloyd steps on a bounded sample, whatever the
       units of the columns.
     - `method="random"`: broad components at rows drawn at random.
-    - `labels` (one integer a row) or `responsibilities` (rows by components): the M-step on those.
+    - `labels` (one integer a row, or -1) or `responsibilities` (rows by components): the M-step on
+      those.
 
-    Other keywords go to the family, such as a Gaussian's `min_variance`.
+    Other keywords go to the family, such as `missing`, `prior`, `tied` and `min_variance`.
     """
-    if method not in ("kmeans", "random"):
-        raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
-    n_components = as_count(n_components, "n_components")
-    rows = rows_to_start(family, x, n_components, sample_weight)
-    given = read_assignments(labels, responsibilities, len(rows), n_components, rows.dtype)
-    options = {name: arrays.as_parameter(v, name) for name, v in options.items() if v is not None}
-    model = _init(family, n_components, method, rows, as_key(key), given, options)
-    refuse_model(model)
-    return model
+    return Starter.of(
+        family,
+        x,
+        n_components,
+        sample_weight,
+        labels,
+        method,
+        responsibilities,
+        weight_prior,
+        **options,
+    ).start(as_key(key))
 
 
-def rows_to_start(family: type[Family], x: Any, n_components: int, sample_weight: Any) -> Rows:
-    if not (isinstance(family, type) and issubclass(family, Family)):
-        raise TypeError(f"family must be a class such as Gaussian, not {family!r}.")
-    if isinstance(x, Rows):
-        rows = already_prepared(x, sample_weight)
-    else:
-        given = family.read(x, "x")
-        dtype = arrays.float_type(given)
-        values = place(given, dtype, "x")
-        weights = arrays.as_weights(sample_weight, len(values), dtype)
-        rows = Rows(values, weights, _summarise(family.supports, values, weights, dtype))
-        refuse_rows(family.supports, rows, given, "x")
-        arrays.refuse_rounded_columns(given, dtype)
-    if len(rows) < n_components:
-        raise ValueError(
-            f"x has {len(rows)} rows, fewer than n_components, {n_components}. "
-            "Use more rows or fewer components."
-        )
-    return rows
+class Starter(eqx.Module):
+    """Checked data, and the kind of mixture to start on it."""
+
+    template: Mixture
+    rows: Rows
+    responsibilities: Array | None
+    method: str = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls,
+        family: Any,
+        x: Any,
+        n_components: Any,
+        sample_weight: Any = None,
+        labels: Any = None,
+        method: str = "kmeans",
+        responsibilities: Any = None,
+        weight_prior: Any = None,
+        **options: Any,
+    ) -> "Starter":
+        if method not in ("kmeans", "random"):
+            raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
+        if labels is not None and responsibilities is not None:
+            raise ValueError("Give labels or responsibilities, not both.")
+        options = {name: value for name, value in options.items() if value is not None}
+        template = _template(family, x, n_components, weight_prior, options)
+        rows, size = prepare(template, x, sample_weight, labels), template.n_components
+        if len(rows) < size:
+            raise ValueError(
+                f"x has {len(rows)} rows, fewer than n_components, {size}. "
+                "Use more rows or fewer components."
+            )
+        if responsibilities is not None:
+            responsibilities, method = as_responsibilities(responsibilities, rows, size), "given"
+        elif rows.labels is not None and not is_traced(rows.labels) and rows.labels.min() >= 0:
+            method = "given"
+        return cls(cast(template, rows.dtype), rows, responsibilities, method)
+
+    def start(self, key: PRNGKeyArray) -> Mixture:
+        model = _start(self, key)
+        refuse_model(model)
+        return model
 
 
-_summarise = jax.jit(summarise, static_argnames=("supports", "dtype"))
+def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) -> Mixture:
+    data = x.values if isinstance(x, Rows) else x
+    is_several = isinstance(n_components, list | tuple)
+    if is_several and not (isinstance(family, list | tuple) and len(family) == len(n_components)):
+        raise ValueError(f"n_components is {n_components}, so family must be a list as long.")
+    sizes = [as_count(n, "n_components") for n in (n_components if is_several else [n_components])]
+    pairs = zip(family if is_several else [family], sizes, strict=True)
+    groups = [template_for(kind, data, size, options) for kind, size in pairs]
+    even = np.full(sum(sizes), 1 / sum(sizes), float_type(*jax.tree.leaves(groups)))
+    return Mixture(even, groups if is_several else groups[0], prior=prior)
 
 
-@partial(jax.jit, static_argnames=("family", "size", "method"))
-def _init(
-    family: type[Family],
-    size: int,
-    method: str,
-    rows: Rows,
-    key: PRNGKeyArray,
-    given: Array | None,
-    options: dict[str, Array],
-) -> Mixture:
+@jax.jit
+def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
+    fixed = held_constant(starter)
+    model = _search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)
+
+    def linked(found: Array, given: Array) -> Array:
+        """Gradients reach the priors and floors that the template holds, but not the data."""
+        if not eqx.is_inexact_array(found):
+            return found
+        found = found + (given - jax.lax.stop_gradient(given))
+        return jnp.where(fixed.rows.summary.valid, found, jnp.nan)
+
+    return jax.tree.map(linked, model, starter.template)
+
+
+def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
+    size, first = template.n_components, template.groups[0]
     sample_key, centre_key = jax.random.split(key)
     sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
-    values, weights = sample.values, sample.dense_weights() / sample.summary.total_weight
-
-    def broad(centres: Float[Array, "components dim"]) -> Mixture:
-        even = jnp.full(size, 1 / size, rows.dtype)
-        return Mixture(even, family.around(centres, sample, **options))
-
-    if given is not None:
-        model = broad(jnp.broadcast_to(sample.summary.stand_in[None], (size, values.shape[1])))
+    weights = sample.dense_weights() / sample.summary.total_weight
+    centre, variance = overall_moments(first.points(sample.values), weights, full=False)
+    centred = jnp.nan_to_num(first.points(sample.values) - centre[None]).T
+    broad = partial(_around, template, sample, centre)
+    if method == "given":
         # Each pass is centred on the means of the one before, which recovers their digits.
-        return _refine(model, rows, given, np.ones(3, bool), soften=False)[0]
-    if method == "random":
-        index = jax.random.choice(centre_key, len(values), (size,), replace=False, p=weights)
-        return broad(choose(weights[index] > 0, values[index], sample.summary.stand_in[None]))
+        model = broad(jnp.zeros((size, len(centre)), rows.dtype))
+        return _refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
 
-    centre, variance = overall_moments(sample, full=False)
-    centred = (values - centre[None]).T
-    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
-    if family.shares_units or len(centre) == 1:
-        scalings = jnp.full_like(deviation, jnp.sqrt(jnp.mean(deviation**2)))[None]
-    else:
-        # The overall deviation shrinks exactly those columns in which clusters lie far apart.
-        residual = kmeans.residual_deviation(centred / deviation[:, None], weights, size)
-        scalings = jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
+    anchors = None if rows.labels is None else _label_means(template, rows, centre)
+    if method == "random":
+        index = jax.random.choice(centre_key, len(sample), (size,), replace=False, p=weights)
+        centres = centred.T[jnp.where(weights[index] > 0, index, jnp.argmax(weights))]
+        centres = kmeans.anchored(centres, anchors)
+        model = broad(centres)
+        if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
+            return model
+        return _refine(model, sample, kmeans.nearest(centres, centred), np.ones(1, bool), True)[0]
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         scaling, key = choice
         points = centred / scaling[:, None]
-        centres = kmeans.kmeans(key, points, weights, size)
-        model = broad(centre[None] + centres * scaling[None])
-        from_labels = np.arange(_TRIAL_ROUNDS) == 0
-        return _refine(model, sample, kmeans.nearest(centres, points), from_labels, soften=True)
+        fixed = None if anchors is None else anchors / scaling[None]
+        centres = kmeans.kmeans(key, points, weights, size, fixed)
+        labels, from_labels = kmeans.nearest(centres, points), np.arange(_TRIAL_ROUNDS) == 0
+        return _refine(broad(centres * scaling[None]), sample, labels, from_labels, soften=True)
 
+    scalings = _scalings(centred, variance, weights, size, first.shares_units)
     models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
-    return take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf)))
+    model = take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf)))
+    if rows.labels is None:
+        return model
+    return _refine(model, rows, rows.labels, np.ones(2, bool))[0]
+
+
+def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike: bool) -> Array:
+    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
+    if alike or len(variance) == 1:
+        return jnp.full_like(deviation, jnp.sqrt(jnp.mean(deviation**2)))[None]
+    # The overall deviation shrinks exactly those columns in which clusters lie far apart.
+    residual = kmeans.residual_deviation(centred / deviation[:, None], weights, size)
+    return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
+
+
+def _around(template: Mixture, sample: Rows, centre: Array, offsets: Points) -> Mixture:
+    """Each stack around its centres, which are `points` of the first stack's kind."""
+    first, groups = template.groups[0], []
+    for group, own in zip(template.groups, split(offsets, template.groups), strict=True):
+        centres = centre[None] + own
+        if group is not first:
+            rows = kmeans.nearest(jnp.nan_to_num(first.points(sample.values) - centre[None]), own.T)
+            centres = jnp.nan_to_num(take(group.points(sample.values), rows))
+        groups.append(group.overlaid(group.around(centres, sample)))
+    return template.rebuilt(template.weights, groups)
+
+
+def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
+    """Where the rows of each known label lie, less `centre`; NaN for a label that has none."""
+
+    def totals(tile: Tile) -> TileOutput:
+        members = _shares(tile.labels, tile.weights, template.n_components)
+        offsets = jnp.nan_to_num(template.groups[0].points(tile.values) - centre[None])
+        return TileOutput((product("kt,tp->kp", members, offsets), jnp.sum(members, axis=1)))
+
+    total, count = scan_tiles(totals, rows, len(centre) + template.n_components).total
+    return total / count[:, None]
 
 
 def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
@@ -147,40 +225,48 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     if len(rows) <= most:
         if rows.weights is None:
             return rows
-        return replace(
-            rows, values=choose(rows.weights > 0, rows.values, rows.summary.stand_in[None])
-        )
+        stand_in = take(rows.summary.stand_in, None)
+        return replace(rows, values=choose(rows.weights > 0, rows.values, stand_in))
     strata = jnp.arange(most, dtype=rows.dtype)
     positions = (strata + jax.random.uniform(key, (most,), rows.dtype)) / most
     if rows.weights is None:
         index = jnp.minimum((positions * len(rows)).astype(jnp.int32), len(rows) - 1)
     else:
         index = kmeans.draw(rows.weights, positions)
-    values = rows.values[index]
-    return Rows(values, None, Summary.of(values, None, rows.dtype))
+    values, labels = take((rows.values, rows.labels), index)
+    summary = replace(Summary.of(values, None, rows.dtype), survey=rows.summary.survey)
+    return Rows(values, None, summary, labels)
+
+
+def _shares(given: Any, weights: Array, size: int) -> Scores:
+    """Weighted responsibilities for a tile, from its labels or its rows of responsibilities."""
+    members = (
+        given.T if given.ndim == 2 else jax.nn.one_hot(given, size, dtype=weights.dtype, axis=0)
+    )
+    return members * weights[None]
 
 
 def _refine(
-    model: Mixture, rows: Rows, given: Array, use_given: np.ndarray, soften: bool
+    model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, soften: bool = False
 ) -> tuple[Mixture, Array]:
     """One EM round for each entry of `use_given`, on the `given` assignments where it holds."""
-    rows = replace(rows, summary=replace(rows.summary, survey=model.survey(rows)))
 
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
         def assign(tile: Tile, shares: Scores) -> Scores:
+            known = True if tile.beside.ndim == 2 else (tile.beside >= 0)[None]
             return jnp.where(
-                from_given, shares_from(tile.beside, tile.weights, len(shares)), shares
+                from_given & known, _shares(tile.beside, tile.weights, len(shares)), shares
             )
 
         seen, _ = sweep(model.weights, model.groups, rows, assign=assign, beside=given)
         statistics = seen.statistics
         if soften:
-            softened = model.components.soften(statistics.groups[0], rows.summary.mean_weight)
-            statistics = statistics._replace(groups=(softened,))
+            pairs = zip(model.groups, statistics.groups, strict=True)
+            softened = tuple(group.soften(own, rows.summary.mean_weight) for group, own in pairs)
+            statistics = statistics._replace(groups=softened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.
-        weights = full_update(
-            jnp.where(statistics.counts > 0, statistics.counts, rows.summary.lightest)
-        )
+        counts = jnp.where(statistics.counts == 0, rows.summary.lightest, statistics.counts)
+        weights = full_update(counts) + 0 * counts  # NaN assignments must show
         return replace(model.m_step(statistics, rows), weights=weights), seen.log_likelihood
 
     model, objectives = jax.lax.scan(em_round, model, jnp.asarray(use_given))

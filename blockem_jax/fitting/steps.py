@@ -17,7 +17,7 @@ Model = TypeVar("Model", bound=LatentModel)
 
 
 def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple[PyTree, Scalar]:
-    """The expected statistics of `data`, and its log-likelihood per unit of weight."""
+    """The expected statistics of `data`, and the objective that `fit` reports."""
     rows = prepare(model, data, sample_weight)
     model = cast(model, rows.dtype)
     refuse_model(model)
@@ -37,6 +37,8 @@ def m_step(
     if mask is not None:
         if not isinstance(model, Mixture):
             raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")
+        if any(group.ties for group in model.groups):
+            raise ValueError("Tied components cannot be updated apart. Leave out the mask.")
         mask = jnp.asarray(mask)
         if mask.shape != model.weights.shape or mask.dtype != bool:
             raise ValueError(
@@ -48,8 +50,8 @@ def m_step(
 
 @jax.jit
 def _e_step(model: LatentModel, rows: Rows) -> tuple[PyTree, Scalar]:
-    statistics, log_likelihood, _ = model.expect(rows)
-    return statistics, log_likelihood / rows.summary.total_weight
+    expectation = model.expect(rows)
+    return expectation.statistics, expectation.objective(model, rows)
 
 
 @jax.jit

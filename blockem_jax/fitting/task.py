@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from blockem_jax.data import arrays
 from blockem_jax.data.options import as_interval, as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.validation import HeldOut
@@ -31,6 +30,15 @@ class Task(NamedTuple):
     held_out: HeldOut | None
 
 
+def require_model(model: Any) -> LatentModel:
+    if not isinstance(model, LatentModel):
+        raise TypeError(
+            f"model must be a Mixture or another LatentModel, not {type(model).__name__}. "
+            "Make one with init(family, x, n_components, key=key)."
+        )
+    return model
+
+
 def read_task(
     model: Any,
     data: Any,
@@ -39,12 +47,9 @@ def read_task(
     tol: Any,
     validation: Any = None,
     patience: Any = None,
+    labels: Any = None,
 ) -> Task:
-    if not isinstance(model, LatentModel):
-        raise TypeError(
-            f"model must be a Mixture or another LatentModel, not {type(model).__name__}. "
-            "Make one with init(family, x, n_components, key=key)."
-        )
+    require_model(model)
     solver = Auto() if solver is None else solver
     if not isinstance(solver, Solver):
         raise TypeError(f"solver must be an instance such as EM() or BlockEM(), not {solver!r}.")
@@ -52,7 +57,7 @@ def read_task(
         tol = jnp.where(tol < 0, jnp.nan, tol)
     else:
         tol = -math.inf if tol is None else as_real(tol, "tol")
-    rows = prepare(model, data, sample_weight)
+    rows = prepare(model, data, sample_weight, labels)
     if len(rows) < model.least_data:
         raise ValueError(
             f"The data has {len(rows)} rows, but this model needs at least {model.least_data}. "
@@ -78,9 +83,5 @@ def refuse_host_options(callback: Any, progress: bool | None) -> None:
 
 def refuse_rounded_fit(model: LatentModel, data: Any, rows: Rows) -> None:
     """A column can be wide overall, yet too coarsely rounded for the clusters found in it."""
-    if isinstance(data, Rows | jax.Array) or not (clusters := model.clusters()):
-        return
-    given = model.read(data, "data")
-    if arrays.loses_digits(given, rows.dtype):
-        for centres, spreads in clusters:
-            arrays.refuse_rounded_clusters(given, rows.dtype, centres, spreads)
+    if not isinstance(data, Rows | jax.Array) and not model.keeps_integers:
+        model.refuse_rounding(model.read(data, "data"), rows.dtype)

@@ -27,6 +27,10 @@ class Expectation(NamedTuple):
     log_likelihood: Scalar  # weighted sum over the rows
     rounding: Scalar  # of one row's log-likelihood, beyond that of its own magnitude
 
+    def objective(self, model: "LatentModel", rows: Rows) -> Scalar:
+        total = self.log_likelihood + model.log_prior() if model.has_prior else self.log_likelihood
+        return total / rows.summary.total_weight
+
 
 class Health(NamedTuple):
     collapsed: Bool[Array, " components"]  # held up by a floor
@@ -59,6 +63,18 @@ class LatentModel(eqx.Module):
     @abc.abstractmethod
     def q(self, candidate: Self, statistics: PyTree, rows: Rows) -> Scalar:
         """The candidate's expected complete-data log-likelihood, up to a constant."""
+
+    @property
+    def has_prior(self) -> bool:
+        return type(self).log_prior is not LatentModel.log_prior
+
+    def log_prior(self) -> Scalar | float:
+        """Added to the log-likelihood in the objective. `q` and `m_step` must include it."""
+        return 0.0
+
+    def smooth_step(self, statistics: PyTree, rows: Rows) -> Self:
+        """A differentiable step with the M-step's fixed points, for gradients through a fit."""
+        return self.m_step(statistics, rows)
 
     def q_gain(self, candidate: Self, statistics: PyTree, rows: Rows) -> tuple[Scalar, Scalar]:
         """Q(candidate) - Q(self), and the size of the terms that cancel in working it out."""
@@ -97,7 +113,7 @@ class LatentModel(eqx.Module):
         """
         return self.m_step(statistics, rows)
 
-    def whiten(self, change: Self) -> PyTree:
+    def whiten(self, change: Self, rows: Rows) -> PyTree:
         """A small `change` of the parameters, in units that make all of them comparable.
 
         Half its squared norm should be about the KL divergence that it causes for one row.
@@ -146,9 +162,17 @@ class LatentModel(eqx.Module):
         """For each cell, whether the model can score it."""
         return jax.tree.map(jnp.isfinite, values)
 
-    def clusters(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Centres and spreads by column, for models to which rounded data would matter."""
-        return []
+    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+        """The name of a refused cell's column, and what belongs there."""
+        return column, f"{type(self).__name__} cannot score that"
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        """Raise if `dtype` is too coarse for the structure that this model has found."""
+
+    @property
+    def n_labels(self) -> int:
+        """How many values a row's known label can take."""
+        return 0
 
     @property
     def least_data(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,16 +13,22 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from blockem_jax.data.arrays import as_parameter
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import map_rows
+from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.families import stacks
 from blockem_jax.families.base import Family, Faults
+from blockem_jax.families.discrete.multinomial import Multinomial
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
-from blockem_jax.models import mixture_pass
+from blockem_jax.families.priors import Dirichlet, require_prior
+from blockem_jax.families.stacks import normalise, split
+from blockem_jax.families.submixture import Submixture
+from blockem_jax.models import mixture_pass, mixture_weights
 from blockem_jax.models.base import Expectation, Health, LatentModel, Scalar
+from blockem_jax.models.mixture_freezing import count_free, freeze
 from blockem_jax.models.mixture_health import diagnose
-from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores, normalise, split
+from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.preparing import refuse_model, score_rows
-from blockem_jax.numerics.control import choose, pad_axes, replace
+from blockem_jax.numerics.control import pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
 
 # Allows weights typed to four digits, such as three of 0.3333.
@@ -30,27 +37,40 @@ _WEIGHT_SUM_TOLERANCE = 1e-3
 _NEGLIGIBLE_WEIGHT = 1e-6
 # A window needs this many times the rows that determine a component, or its noise can lose it.
 _WINDOW_MARGIN = 8
+# An outcome that a window misses must stay possible in the next block.
+_HEDGE_ROWS = 0.5
 
 
 class Mixture(LatentModel):
-    """A weighted mixture of components: one stacked family, or a tuple of them.
+    """A weighted mixture of components: one stacked family, or a tuple of families and mixtures.
 
-    model = Mixture([0.3, 0.7], DiagonalGaussian([[0.0], [4.0]], [[1.0], [2.0]]))
-    labels = model.predict(model.sample(jax.random.key(0), 100))
+        model = Mixture([0.3, 0.7], DiagonalGaussian([[0.0], [4.0]], [[1.0], [2.0]]))
+        labels = model.predict(model.sample(jax.random.key(0), 100))
+
+    `prior` is a `Dirichlet` on the weights.
     """
 
     weights: PerComponent
     components: Any
+    prior: Dirichlet | None = eqx.field(repr=False)
+    frozen: PerComponent | None = eqx.field(repr=False)  # 1 where a weight is
     keeps_integers: ClassVar[bool] = False
 
-    def __init__(self, weights: Any, components: Family | Sequence[Family]) -> None:
-        self.weights = as_parameter(weights, "weights")
-        self.components = tuple(components) if isinstance(components, list | tuple) else components
+    def __init__(self, weights: Any, components: Any, *, prior: Dirichlet | None = None) -> None:
+        self.weights, self.frozen = as_parameter(weights, "weights"), None
+        is_several = isinstance(components, list | tuple)
+        self.components = (
+            tuple(map(_as_family, components)) if is_several else _as_family(components)
+        )
         if not self.groups or not all(isinstance(group, Family) for group in self.groups):
             raise TypeError(
                 "components must be a family such as Gaussian(mean, covariance), or a tuple of "
                 f"families, not {components!r}."
             )
+        if prior is not None:
+            prior = require_prior(prior, Dirichlet, "the weights")
+            prior = prior.spread_evenly(self.weights.dtype, self.weights.shape)
+        self.prior = prior
 
     @property
     def groups(self) -> tuple[Family, ...]:
@@ -64,6 +84,22 @@ class Mixture(LatentModel):
     def rebuilt(self, weights: PerComponent, groups: Sequence[Family]) -> Self:
         components = tuple(groups) if isinstance(self.components, tuple) else groups[0]
         return replace(self, weights=weights, components=components)
+
+    def freeze(self, *names: str, components: Any = None) -> Self:
+        """A copy in which a fit leaves the named parameters as they are, bit for bit.
+
+            model.freeze("mean")               # of every component
+            model.freeze("weights")
+            model.freeze(components=[0, 2])    # all their parameters, but not their weights
+
+        In a `Product`, "rate" is that of every part, and "visits.rate" or "visits" that of one.
+        """
+        return freeze(self, names, components)
+
+    @property
+    def n_parameters(self) -> Int[Array, ""]:
+        """How many numbers a fit estimates. Frozen ones and components of weight 0 do not count."""
+        return count_free(self)
 
     # Scoring
 
@@ -98,7 +134,13 @@ class Mixture(LatentModel):
     ) -> Array:
         def run(kernels: list[Kernel]) -> Array:
             width = mixture_pass.pass_width(kernels, [group.n_components for group in self.groups])
-            return map_rows(lambda values: reduce(all_scores(kernels, adjust(values))), rows, width)
+
+            def body(tile: Tile) -> TileOutput:
+                return TileOutput(
+                    per_row=reduce(all_scores(kernels, adjust(tile.values), tile.labels))
+                )
+
+            return scan_tiles(body, rows, width).per_row
 
         return mixture_pass.with_kernels(self.weights, self.groups, rows, run)
 
@@ -108,7 +150,7 @@ class Mixture(LatentModel):
         self, values: PyTree, weights: Float[Array, " tile"]
     ) -> tuple[MixtureStatistics, Float[Array, " tile"]]:
         kernels = mixture_pass.careful_kernels(self.weights, self.groups)
-        features = mixture_pass.all_features(kernels, values)
+        features = stacks.all_features(kernels, values)
         shares, normaliser = normalise(mixture_pass.scores_from(kernels, features), weights)
         sums = mixture_pass.tile_sums(kernels, self.groups, features, shares)
         return mixture_pass.collect(kernels, sums), normaliser
@@ -119,11 +161,25 @@ class Mixture(LatentModel):
     def m_step(self, statistics: MixtureStatistics, rows: Rows) -> "Mixture":
         return Update(self, statistics, rows).maximise()
 
+    def smooth_step(self, statistics: MixtureStatistics, rows: Rows) -> "Mixture":
+        return Update(self, statistics, rows, smooth=True).maximise()
+
+    @property
+    def has_prior(self) -> bool:
+        return self.prior is not None or any(group.has_prior for group in self.groups)
+
+    def log_prior(self) -> Scalar:
+        total = jnp.sum(weighted(mixture_weights.pseudo_counts(self), safe_log(self.weights)))
+        for group, own in zip(self.groups, split(self.weights, self.groups), strict=True):
+            if group.has_prior:
+                total += jnp.sum(jnp.where(own > 0, group.log_prior(), 0))
+        return total
+
     def q(self, candidate: Self, statistics: MixtureStatistics, rows: Rows) -> Scalar:
         update = Update(self, statistics, rows)
         pairs = enumerate(zip(self.groups, candidate.groups, strict=True))
         parts = jnp.concatenate([old.q(new, update.evidence(n)) for n, (old, new) in pairs])
-        counts = statistics.counts
+        counts = statistics.counts + mixture_weights.pseudo_counts(self)
         return jnp.sum(
             jnp.where(counts > 0, parts, 0) + weighted(counts, safe_log(candidate.weights))
         )
@@ -138,25 +194,31 @@ class Mixture(LatentModel):
     ) -> Self:
         stepped = self.m_step(statistics, rows)
         rows_seen = split(statistics.counts * share / rows.summary.mean_weight, self.groups)
-        scarce = [
-            seen < _WINDOW_MARGIN * group.least_rows
-            for seen, group in zip(rows_seen, self.groups, strict=True)
-        ]
-        weights = jnp.where(jnp.concatenate(scarce), fallback.weights, stepped.weights)
-        groups = [
-            choose(*entry) for entry in zip(scarce, fallback.groups, stepped.groups, strict=True)
-        ]
-        return self.rebuilt(weights / jnp.sum(weights), groups)
+        groups, scarce = [], []
+        for group, backup, seen in zip(stepped.groups, fallback.groups, rows_seen, strict=True):
+            scarce.append(seen < _WINDOW_MARGIN * group.least_rows)
+            group = group.overlaid(group.hedged(backup, _HEDGE_ROWS / (1 + seen)))
+            groups.append(backup.overlaid(group, ~scarce[-1]))
+        return self._reweighted(
+            jnp.where(jnp.concatenate(scarce), fallback.weights, stepped.weights), groups
+        )
 
-    def whiten(self, change: Self) -> PyTree:
-        roots = jnp.sqrt(self.weights)
-        parts = zip(self.groups, change.groups, split(roots, self.groups), strict=True)
+    def _reweighted(self, weights: PerComponent, groups: Sequence[Family]) -> Self:
+        if self.frozen is None:
+            return self.rebuilt(weights / jnp.sum(weights), groups)
+        return self.rebuilt(
+            mixture_weights.shared_out(self.weights, weights, self.frozen == 0), groups
+        )
+
+    def whiten(self, change: Self, rows: Rows) -> PyTree:
+        roots = split(jnp.sqrt(self.weights), self.groups)
+        parts = zip(self.groups, change.groups, rows.summary.survey, roots, strict=True)
         return change.weights / jnp.sqrt(jnp.maximum(self.weights, _NEGLIGIBLE_WEIGHT)), [
             jax.tree.map(
                 lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype),
-                group.whiten(step),
+                group.whiten(step, survey),
             )
-            for group, step, own in parts
+            for group, step, survey, own in parts
         ]
 
     def moved(self, change: Self, rows: Rows) -> Self:
@@ -167,9 +229,9 @@ class Mixture(LatentModel):
             self.groups, change.groups, rows.summary.survey, split(alive, self.groups), strict=True
         )
         groups = [
-            choose(own, group.moved(step, survey), group) for group, step, survey, own in parts
+            group.overlaid(group.moved(step, survey), own) for group, step, survey, own in parts
         ]
-        return self.rebuilt(weights / jnp.sum(weights), groups)
+        return self._reweighted(weights, groups)
 
     @property
     def extrapolates(self) -> bool:
@@ -183,10 +245,11 @@ class Mixture(LatentModel):
         return tuple(group.survey(rows) for group in self.groups)
 
     def project(self, rows: Rows) -> Self:
-        total = jnp.sum(self.weights)
-        weights = self.weights / jnp.where(jnp.abs(total - 1) > 4 * epsilon(total), total, 1)
         pairs = zip(self.groups, rows.summary.survey, strict=True)
-        return self.rebuilt(weights, [group.project(survey) for group, survey in pairs])
+        groups = [group.overlaid(group.project(survey)) for group, survey in pairs]
+        is_off = jnp.abs(jnp.sum(self.weights) - 1) > 4 * epsilon(self.weights)
+        normalised = self._reweighted(self.weights, groups).weights
+        return self.rebuilt(jnp.where(is_off, normalised, self.weights), groups)
 
     def health(self, statistics: MixtureStatistics, rows: Rows) -> Health:
         return diagnose(Update(self, statistics, rows))
@@ -215,17 +278,25 @@ class Mixture(LatentModel):
                 jnp.abs(jnp.sum(self.weights) - 1) > _WEIGHT_SUM_TOLERANCE
             ),
         }
+        faults |= {} if self.prior is None else self.prior.faults()
         for number, group in enumerate(self.groups):
             prefix = f"In components[{number}]: " if len(self.groups) > 1 else ""
             faults |= {prefix + message: where for message, where in group.faults().items()}
         return faults
 
     def supports(self, values: PyTree) -> PyTree:
-        verdicts = [group.supports(values) for group in self.groups]
-        return jax.tree.map(lambda *cells: jnp.any(jnp.stack(cells), axis=0), *verdicts)
+        return stacks.accepts(self.groups, values)
 
-    def clusters(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [found for group in self.groups if (found := group.clusters()) is not None]
+    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+        return self.groups[0].explain(path, column)
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        for group in self.groups:
+            group.refuse_rounding(given, dtype)
+
+    @property
+    def n_labels(self) -> int:
+        return self.n_components
 
     @property
     def least_data(self) -> int:
@@ -241,11 +312,19 @@ def first_largest(scores: Scores) -> Int[Array, " tile"]:
 
 @partial(jax.jit, static_argnames="n")
 def _sample(model: Mixture, key: PRNGKeyArray, n: int) -> PyTree:
-    label_key, *group_keys = jax.random.split(key, 1 + len(model.groups))
+    label_key, key = jax.random.split(key)
     labels = jax.random.choice(label_key, model.n_components, (n,), p=model.weights)
-    drawn, first = None, 0
-    for group, group_key in zip(model.groups, group_keys, strict=True):
-        own = group.sample(group_key, jnp.clip(labels - first, 0, group.n_components - 1))
-        drawn = own if drawn is None else choose(labels >= first, own, drawn)
-        first += group.n_components
-    return drawn
+    return stacks.sample(model.groups, key, labels.astype(jnp.int32))
+
+
+def _as_family(component: Any) -> Any:
+    """One mixture, or a batch of them, as a stack of components."""
+    if not isinstance(component, Mixture):
+        return component
+    if component.frozen is not None and not np.all(np.asarray(component.frozen) > 0):
+        raise ValueError("A mixture that serves as a component freezes all its weights, or none.")
+    inner = take(component, None) if component.weights.ndim == 1 else component
+    weights = Multinomial(inner.weights, prior=inner.prior)
+    if inner.frozen is not None:
+        weights = replace(weights, frozen={"probabilities": inner.frozen[:, 0]})
+    return Submixture(weights, inner.groups)

@@ -5,19 +5,18 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
 from blockem_jax.families.base import Family
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.stacks import all_features, fast_kernels, normalise, split
 from blockem_jax.models.base import Expectation
 from blockem_jax.numerics.control import lane_max
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 
 T = TypeVar("T")
-PerRow = Float[Array, " tile"]
 
 # So few rows are quick on any kernel, and compiling only one saves more than the other could.
 _FEWEST_FAST_ROWS = 1024
@@ -26,11 +25,6 @@ _FEWEST_FAST_ROWS = 1024
 class MixtureStatistics(NamedTuple):
     counts: PerComponent  # each component's total responsibility
     groups: tuple[PyTree, ...]  # one entry for each stack of components
-
-
-def split(values: Array, groups: Sequence[Family]) -> list[Array]:
-    """Cut an array with one leading entry for each component into one part for each stack."""
-    return jnp.split(values, np.cumsum([group.n_components for group in groups])[:-1])
 
 
 def careful_kernels(weights: PerComponent, groups: Sequence[Family]) -> list[Kernel]:
@@ -48,19 +42,14 @@ def with_kernels(
 
     if rows.summary.n_rows < _FEWEST_FAST_ROWS:
         return carefully()
-    kernels: list[Kernel] = []
-    doubtful = []
-    parts = zip(groups, split(weights, groups), rows.summary.survey, strict=True)
-    for group, own, survey in parts:
-        fast = group.fast_kernel(safe_log(own), survey)
-        kernels.append(group.kernel(safe_log(own)) if fast is None else fast)
-        if fast is not None:
-            doubtful.append(~fast.accurate & (own > 0))
-    if not doubtful:
-        return run(kernels)
-    return jax.lax.cond(
-        lane_max(jnp.any(jnp.concatenate(doubtful))), carefully, lambda: run(kernels)
-    )
+    kernels = fast_kernels(split(weights, groups), groups, rows.summary.survey)
+    if not kernels:
+        return carefully()
+    doubts = [
+        jnp.any(k.doubtful() & (own > 0))
+        for k, own in zip(kernels, split(weights, groups), strict=True)
+    ]
+    return jax.lax.cond(lane_max(jnp.any(jnp.stack(doubts))), carefully, lambda: run(kernels))
 
 
 def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
@@ -71,25 +60,22 @@ def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
     )
 
 
-def all_features(kernels: Sequence[Kernel], values: PyTree) -> list[PyTree]:
-    return [kernel.features(values) for kernel in kernels]
+def scores_from(
+    kernels: Sequence[Kernel], features: Sequence[PyTree], labels: Array | None = None
+) -> Scores:
+    scores = jnp.concatenate([k.scores(own) for k, own in zip(kernels, features, strict=True)])
+    return given_labels(scores, jnp.arange(len(scores), dtype=jnp.int32), labels)
 
 
-def scores_from(kernels: Sequence[Kernel], features: Sequence[PyTree]) -> Scores:
-    return jnp.concatenate([k.scores(own) for k, own in zip(kernels, features, strict=True)])
+def given_labels(scores: Scores, numbers: Array, labels: Array | None) -> Scores:
+    """The scores of the components `numbers`, less those that a row's known label rules out."""
+    if labels is None:
+        return scores
+    return jnp.where((labels < 0)[None] | (labels[None] == numbers[:, None]), scores, -jnp.inf)
 
 
-def all_scores(kernels: Sequence[Kernel], values: PyTree) -> Scores:
-    return scores_from(kernels, all_features(kernels, values))
-
-
-def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, PerRow]:
-    """Responsibilities times `weights`, and the log normaliser: -inf for an impossible row."""
-    peak = jax.lax.stop_gradient(jnp.max(scores, axis=0))
-    possible = peak > jnp.finfo(scores.dtype).min / 4
-    masses = jnp.exp(scores - jnp.where(possible, peak, 0)[None])
-    total = jnp.where(possible, jnp.sum(masses, axis=0), 1)
-    return masses * (weights / total)[None], jnp.where(possible, peak + jnp.log(total), -jnp.inf)
+def all_scores(kernels: Sequence[Kernel], values: PyTree, labels: Array | None = None) -> Scores:
+    return scores_from(kernels, all_features(kernels, values), labels)
 
 
 def collect(kernels: Sequence[Kernel], sums: Sequence[PyTree]) -> MixtureStatistics:
@@ -100,16 +86,14 @@ def collect(kernels: Sequence[Kernel], sums: Sequence[PyTree]) -> MixtureStatist
 
 
 def pass_rounding(
-    weights: PerComponent, groups: Sequence[Family], kernels: Sequence[Kernel]
+    weights: PerComponent, groups: Sequence[Family], kernels: Sequence[Kernel], rows: Rows
 ) -> Float[Array, ""]:
-    parts = zip(split(weights, groups), kernels, strict=True)
-    return sum(
-        (
-            jnp.sum(weighted(own, jnp.asarray(kernel.rounding(), own.dtype)))
-            for own, kernel in parts
-        ),
-        jnp.asarray(epsilon(weights), weights.dtype),
-    )
+    total = jnp.asarray(epsilon(weights), weights.dtype)
+    parts = zip(split(weights, groups), groups, kernels, rows.summary.survey, strict=True)
+    for own, group, kernel, survey in parts:
+        error = jnp.asarray(kernel.rounding() + group.coarseness(survey), own.dtype)
+        total += jnp.sum(weighted(own, error))
+    return jax.lax.stop_gradient(total)
 
 
 def tile_sums(
@@ -135,7 +119,9 @@ def sweep(
     def run(kernels: list[Kernel]) -> tuple[Expectation, Array | None]:
         def body(tile: Tile) -> TileOutput:
             features = all_features(kernels, tile.values)
-            shares, normaliser = normalise(scores_from(kernels, features), tile.weights)
+            shares, normaliser = normalise(
+                scores_from(kernels, features, tile.labels), tile.weights
+            )
             if assign is not None:
                 shares = assign(tile, shares)
             sums = tile_sums(kernels, groups, features, shares)
@@ -144,7 +130,7 @@ def sweep(
 
         width = pass_width(kernels, [group.n_components for group in groups])
         (sums, total), normaliser = scan_tiles(body, rows, width, beside)
-        rounding = pass_rounding(weights, groups, kernels)
+        rounding = pass_rounding(weights, groups, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 
     return with_kernels(weights, groups, rows, run)

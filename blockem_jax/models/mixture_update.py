@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
-from blockem_jax.families.base import Evidence, Family
+from blockem_jax.families.base import Evidence, Family, Gain, Mask
 from blockem_jax.families.kernel import PerComponent, Scores
-from blockem_jax.models import mixture_weights
+from blockem_jax.families.stacks import normalise, split
 from blockem_jax.models.mixture_pass import (
     MixtureStatistics,
     all_scores,
     careful_kernels,
-    normalise,
+    given_labels,
     pass_width,
-    split,
 )
+from blockem_jax.models.mixture_weights import Shares
 from blockem_jax.numerics.control import choose, lane_max, put, take
 from blockem_jax.numerics.elementary import safe_log, weighted
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from blockem_jax.models.mixture import Mixture
 
 T = TypeVar("T")
-Mask = Bool[Array, " components"]
 
 # Partial work comes in this many equal batches of components, so that shapes stay fixed.
 _BATCHES = 8
@@ -54,6 +53,7 @@ class Update(NamedTuple):
     active: Mask | None = None
     # Each row's log-likelihood, if known: it spares scoring the inactive components.
     normaliser: Float[Array, " rows"] | None = None
+    smooth: bool = False  # see `Evidence`
 
     def evidence(self, number: int, index: Any = slice(None)) -> Evidence:
         """For the components `index` of stack `number`."""
@@ -69,10 +69,14 @@ class Update(NamedTuple):
                 kernels, sizes = [take(groups[number], index).kernel(safe_log(own))], [len(own)]
 
             def tile_total(tile: Tile) -> TileOutput:
-                scores = all_scores(kernels, tile.values)
                 if self.normaliser is None:
+                    scores = all_scores(kernels, tile.values, tile.labels)
                     shares = split(normalise(scores, tile.weights)[0], groups)[number][index]
                 else:
+                    numbers = split(jnp.arange(model.n_components, dtype=jnp.int32), groups)[number]
+                    scores = given_labels(
+                        all_scores(kernels, tile.values), numbers[index], tile.labels
+                    )
                     shares = weighted(tile.weights[None], jnp.exp(scores - tile.beside[None]))
                 return TileOutput(body(tile.values, shares))
 
@@ -85,6 +89,8 @@ class Update(NamedTuple):
             statistics=take(self.statistics.groups[number], index),
             survey=rows.summary.survey[number],
             fold=fold,
+            row_weight=rows.summary.lightest,
+            smooth=self.smooth,
         )
 
     def _for_active(self, number: int, work: Callable[[Any], T], otherwise: T) -> T:
@@ -102,55 +108,43 @@ class Update(NamedTuple):
 
         return jax.lax.fori_loop(0, n_batches, next_batch, otherwise)
 
-    def maximise(self, boundary_step: ArrayLike | None = None) -> "Mixture":
-        model, counts, summary = self.model, self.statistics.counts, self.rows.summary
+    @property
+    def _shares(self) -> Shares:
+        total = self.rows.summary.total_weight
+        return Shares.of(self.model, self.statistics.counts, total, self.active)
 
+    def _live(self, number: int, index: Any) -> Mask:
+        return split(self.model.weights, self.model.groups)[number][index] > 0
+
+    def maximise(self, boundary_step: ArrayLike | None = None) -> "Mixture":
         def fitted(number: int, group: Family) -> Family:
             def work(index: Any) -> Family:
-                old, evidence = take(group, index), self.evidence(number, index)
-                # Under half a row, the statistics are those of a few far-off tails.
-                return choose(evidence.counts >= summary.lightest / 2, old.m_step(evidence), old)
+                old = take(group, index)
+                new = old.updated(self.evidence(number, index))
+                # A prior alone would move padding.
+                return old.overlaid(new, self._live(number, index)) if old.has_prior else new
 
             return self._for_active(number, work, group)
 
-        if self.active is None:
-            weights = mixture_weights.full_update(counts)
-        else:
-            weights = mixture_weights.partial_update(
-                model.weights, counts, summary.total_weight, self.active, boundary_step
-            )
-        return model.rebuilt(weights, [fitted(*entry) for entry in enumerate(model.groups)])
+        groups = [fitted(*entry) for entry in enumerate(self.model.groups)]
+        return self.model.rebuilt(self._shares.update(boundary_step), groups)
 
     def gains(self, candidate: "Mixture") -> tuple[PerComponent, Float[Array, ""], Array]:
         """The gain in Q for each block and in total, and the size of the terms that cancel."""
-        model, counts = self.model, self.statistics.counts
-        total = self.rows.summary.total_weight
 
-        def group_gains(number: int, old: Family, new: Family) -> tuple[Array, Array]:
-            def work(index: Any) -> tuple[Array, Array]:
-                evidence = self.evidence(number, index)
-                parts = take(old, index).q_gain(take(new, index), evidence)
-                return choose(evidence.counts > 0, parts, (jnp.zeros_like(parts[0]),) * 2)
+        def group_gains(number: int, old: Family, new: Family) -> Gain:
+            def work(index: Any) -> Gain:
+                parts = take(old, index).gain(take(new, index), self.evidence(number, index))
+                return choose(self._live(number, index), parts, (jnp.zeros_like(parts[0]),) * 2)
 
-            return self._for_active(number, work, (jnp.zeros(old.n_components, counts.dtype),) * 2)
+            return self._for_active(
+                number, work, (jnp.zeros(old.n_components, self.rows.dtype),) * 2
+            )
 
-        pairs = enumerate(zip(model.groups, candidate.groups, strict=True))
+        pairs = enumerate(zip(self.model.groups, candidate.groups, strict=True))
         gain, size = map(
             jnp.concatenate, zip(*(group_gains(n, *pair) for n, pair in pairs), strict=True)
         )
-        active = jnp.ones(len(counts), bool) if self.active is None else self.active
-
-        # The inactive weights move as one, so they count as one more block.
-        def lumped(values: Array, rest: Array) -> Array:
-            return jnp.append(jnp.where(active, values, 0), rest)
-
-        old_rest, new_rest = (jnp.sum(jnp.where(active, 0, m.weights)) for m in (model, candidate))
-        rest = jnp.maximum(total - jnp.sum(jnp.where(active, counts, 0)), 0)
-        weight_gain, weight_size = mixture_weights.q_gain(
-            lumped(model.weights, old_rest),
-            lumped(candidate.weights, new_rest),
-            lumped(counts, jnp.where(old_rest > 0, rest, 0)),
-            total,
-        )
+        weight_gain, weight_size = self._shares.gains(candidate.weights)
         blocks = gain + weight_gain[:-1]
         return blocks, jnp.sum(blocks) + weight_gain[-1], jnp.sum(size) + jnp.sum(weight_size)

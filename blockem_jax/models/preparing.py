@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from blockem_jax.data import arrays
+from blockem_jax.data.labels import with_labels
 from blockem_jax.data.rows import Rows, Summary, count_rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.families.base import Faults
@@ -25,8 +26,8 @@ T = TypeVar("T")
 _MOST_ROWS = 2**31 - 2**24
 
 
-def prepare(model: "LatentModel", data: Any, sample_weight: Any = None) -> Rows:
-    """Check `data` once, and put it on the device with its weights.
+def prepare(model: "LatentModel", data: Any, sample_weight: Any = None, labels: Any = None) -> Rows:
+    """Check `data` once, and put it on the device with its weights and known labels.
 
     Every function that takes data also takes the result, and then skips these steps:
 
@@ -35,23 +36,22 @@ def prepare(model: "LatentModel", data: Any, sample_weight: Any = None) -> Rows:
     """
     if isinstance(data, Rows):
         model.check_shapes(data.values)
-        return already_prepared(data, sample_weight)
+        if sample_weight is not None or labels is not None:
+            raise ValueError(
+                "The data is already prepared. Give sample_weight and labels to `prepare`."
+            )
+        return data
     given = model.read(data, "data")
     model.check_shapes(given)
     dtype = _working_type(model, given)
     values = place(given, dtype, "data", model.keeps_integers)
     weights = arrays.as_weights(sample_weight, count_rows(values), dtype)
     rows = Rows(values, weights, _summarise(cast(model, dtype), values, weights, dtype))
-    refuse_rows(model.supports, rows, given, "data")
+    refuse_rows(model, rows, given, "data")
     if not model.keeps_integers:
-        arrays.refuse_rounded_columns(given, dtype)
-    return rows
-
-
-def already_prepared(rows: Rows, sample_weight: Any) -> Rows:
-    if sample_weight is not None:
-        raise ValueError("The data is already prepared. Give sample_weight to `prepare`.")
-    return rows
+        for table in jax.tree.leaves(given):
+            arrays.refuse_rounded_columns(table, dtype)
+    return rows if labels is None else with_labels(rows, labels, model.n_labels)
 
 
 def place(given: PyTree, dtype: np.dtype, name: str, keep_integers: bool = False) -> PyTree:
@@ -91,7 +91,7 @@ def _working_type(model: "LatentModel", given: PyTree) -> np.dtype:
     return arrays.float_type(*parameters, *jax.tree.leaves(given))
 
 
-def summarise(
+def _checked_summary(
     supports: Callable[[PyTree], PyTree], values: PyTree, weights: Array | None, dtype: np.dtype
 ) -> Summary:
     summary = Summary.of(values, weights, dtype)
@@ -101,8 +101,8 @@ def summarise(
             ~jnp.all(jnp.array([jnp.all(ok) for ok in jax.tree.leaves(supports(tile))]))
         ).astype(jnp.int32)
 
-    width = sum(leaf[0].size for leaf in jax.tree.leaves(values))
-    bad_tiles = fold(count_bad, Rows(values, weights, summary), width)
+    rows = Rows(values, weights, summary)
+    bad_tiles = fold(count_bad, rows, rows.width)
     return replace(summary, valid=summary.valid & (bad_tiles == 0))
 
 
@@ -110,11 +110,11 @@ def summarise(
 def _summarise(
     model: "LatentModel", values: PyTree, weights: Array | None, dtype: np.dtype
 ) -> Summary:
-    summary = summarise(model.supports, values, weights, dtype)
+    summary = _checked_summary(model.supports, values, weights, dtype)
     return replace(summary, survey=model.survey(Rows(values, weights, summary)))
 
 
-def refuse_rows(supports: Callable[[PyTree], PyTree], rows: Rows, given: PyTree, name: str) -> None:
+def refuse_rows(model: "LatentModel", rows: Rows, given: PyTree, name: str) -> None:
     """Raise if the rows are not valid, unless a transform hides that."""
     if is_traced(rows.summary.valid) or rows.summary.valid:
         return
@@ -131,20 +131,21 @@ def refuse_rows(supports: Callable[[PyTree], PyTree], rows: Rows, given: PyTree,
             "a positive weight, and scale the weights so that their sum is finite."
         )
     cells = zip(
-        jax.tree.leaves(supports(rows.values)), jax.tree.leaves_with_path(given), strict=True
+        jax.tree.leaves(model.supports(rows.values)), jax.tree.leaves_with_path(given), strict=True
     )
     for supported, (path, original) in cells:
         wrong = ~np.asarray(supported).reshape(len(rows), -1) & (weights > 0)[:, None]
         if wrong.any():
             row, column = np.unravel_index(wrong.argmax(), wrong.shape)
             value = np.ravel(original[row])[column]
-            cure = (
-                f"The model cannot score that in {rows.dtype}: correct it or rescale the column."
-                if np.isfinite(value)
-                else "Drop the row or fill in the value."
-            )
+            label, rule = model.explain(path, int(column))
+            cure = f"{rule}, in {rows.dtype}."
+            if not np.isfinite(value):
+                cure = "Drop the row or fill in the value."
+                if np.isnan(value) and not model.keeps_integers:
+                    cure += " To marginalise it instead, give `init` or the family missing=True."
             where = f"{name}{jax.tree_util.keystr(path)}"
-            raise ValueError(f"{where} has {value} at row {row}, column {column}. {cure}")
+            raise ValueError(f"{where} has {value} at row {row}, column {label!r}. {cure}")
 
 
 @jax.jit
@@ -182,7 +183,7 @@ def score_rows(score: Callable[[Model, Rows], Array], model: Model, x: Any) -> A
     model, values = cast(model, dtype), place(given, dtype, "x", model.keeps_integers)
     refuse_model(model)
     scores, summary = _score(score, model, values, dtype)
-    refuse_rows(model.supports, Rows(values, None, summary), given, "x")
+    refuse_rows(model, Rows(values, None, summary), given, "x")
     return scores
 
 
@@ -191,7 +192,7 @@ def _score(
     score: Callable[[Model, Rows], Array], model: Model, values: PyTree, dtype: np.dtype
 ) -> tuple[Array, Summary]:
     # The survey comes from the model alone, so that a row's score does not depend on the others.
-    summary = summarise(model.supports, values, None, dtype)
+    summary = _checked_summary(model.supports, values, None, dtype)
     scores = score(model, Rows(values, None, replace(summary, survey=model.survey(None))))
 
     def marked() -> Array:

@@ -77,3 +77,8 @@ def replace(module: T, **fields: Any) -> T:
     changed = object.__new__(type(module))
     vars(changed).update(vars(module), **fields)
     return changed
+
+
+def held_constant(tree: T) -> T:
+    """`stop_gradient`, for the leaves that are traced."""
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

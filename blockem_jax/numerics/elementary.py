@@ -41,4 +41,8 @@ def log_gap(new: Real, old: Real) -> Real:
     near = jnp.abs(change) < 0.01
     small = jnp.where(near, change, 0)
     series = small**2 * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small * (1 / 5 - small / 6))))
-    return jnp.where(near, series, change - (jnp.log(new) - jnp.log(old)))
+    close = jnp.abs(change) < 0.5
+    logarithm = jnp.where(
+        close, jnp.log1p(jnp.where(close, change, 0)), jnp.log(new) - jnp.log(old)
+    )
+    return jnp.where(near, series, change - logarithm)

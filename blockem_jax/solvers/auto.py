@@ -118,7 +118,7 @@ class Auto(Solver):
         hurry = slow & extrapolation.is_ascent(report)
         known = memory.secants.plus(memory.move, difference(memory.em_step, em_step))
         known = choose(memory.refusals > 0, memory.secants, known)
-        found = secants.direction(model, known, em_step, memory.radius)
+        found = secants.direction(model, known, em_step, memory.radius, rows)
 
         windowed, epochs, by_windows = target, jnp.int32(0), no
         if _suits_windows(model, rows):

@@ -33,14 +33,14 @@ class State(eqx.Module):
 
     model: Any
     statistics: PyTree
-    objective: Scalar  # log-likelihood per unit of weight
+    objective: Scalar  # log-likelihood plus log prior, per unit of weight
     rounding: Scalar  # how far rounding alone may have moved the objective
     exact: Flag  # whether the statistics and objective come from a full pass under `model`
     memory: PyTree  # the solver's own
 
     @classmethod
     def of(cls, model: Any, expectation: Expectation, rows: Rows, memory: PyTree = None) -> "State":
-        objective = expectation.log_likelihood / rows.summary.total_weight
+        objective = expectation.objective(model, rows)
         rounding = 4 * (expectation.rounding + epsilon(objective) * jnp.abs(objective))
         return cls(model, expectation.statistics, objective, rounding, jnp.array(True), memory)
 
@@ -91,6 +91,10 @@ class Solver(eqx.Module):
     def calibrated(self, model: LatentModel, rows: Rows) -> "Solver":
         """The solver to use for this fit. It runs outside `jit`, so it may measure or refuse."""
         return self
+
+    def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
+        """Whether a converged fit lies on a fixed point of full EM."""
+        return True
 
     @property
     def is_eager(self) -> bool:

@@ -40,9 +40,9 @@ def combine(coefficients: Float[Array, " steps"], steps: T) -> T:
     )
 
 
-def gram(model: LatentModel, steps: Any) -> Float[Array, "steps steps"]:
+def gram(model: LatentModel, steps: Any, rows: Rows) -> Float[Array, "steps steps"]:
     """Inner products of stacked steps in the model's own metric, which is free of units."""
-    leaves = jax.tree.leaves(jax.vmap(model.whiten)(steps))
+    leaves = jax.tree.leaves(jax.vmap(lambda step: model.whiten(step, rows))(steps))
     flat = jnp.concatenate(
         [a.reshape(len(a), -1) for a in leaves if eqx.is_inexact_array(a)], axis=1
     )

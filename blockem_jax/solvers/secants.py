@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.solvers import extrapolation
@@ -49,9 +50,11 @@ class Direction(NamedTuple):
     horizon: Scalar  # the rounds EM would need along the flattest remembered move
 
 
-def direction(model: LatentModel, secants: Secants, em_step: Any, radius: Scalar) -> Direction:
+def direction(
+    model: LatentModel, secants: Secants, em_step: Any, radius: Scalar, rows: Rows
+) -> Direction:
     basis = jax.tree.map(lambda s, y, g: jnp.concatenate([s, y, g[None]]), *secants, em_step)
-    gram = extrapolation.gram(model, basis)
+    gram = extrapolation.gram(model, basis, rows)
     unit = jnp.eye(len(gram), dtype=gram.dtype)
 
     def inner(a: Vector, b: Vector) -> Scalar:

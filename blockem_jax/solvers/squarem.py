@@ -57,7 +57,7 @@ class Squarem(Solver):
         target = model.m_step(state.statistics, rows)
         report, step = report_on(target, state, rows), difference(target, model)
         first_and_bend = extrapolation.stack(memory.step, difference(step, memory.step))
-        squares = jnp.diagonal(extrapolation.gram(model, first_and_bend))
+        squares = jnp.diagonal(extrapolation.gram(model, first_and_bend, rows))
         wanted = jnp.where(memory.primed, jnp.sqrt(safe_divide(squares[0], squares[1])), 1)
         length = jnp.clip(wanted, 1, memory.longest)
         extra = extrapolation.combine(jnp.stack([2 * (length - 1), length**2 - 1]), first_and_bend)

@@ -95,6 +95,10 @@ class WindowEM(Solver):
             )
         return n_blocks, self.window or max(min(2, n_blocks), n_blocks // _BLOCKS_PER_WINDOW)
 
+    def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
+        n_blocks, window = self.sizes(model, len(rows))
+        return window == n_blocks and self._averages_statistics(model)
+
     def _averages_statistics(self, model: LatentModel) -> bool:
         if self.average == "statistics" and not model.has_statistics:
             raise ValueError(
@@ -208,7 +212,7 @@ def _step_on(
 ) -> LatentModel:
     """The M-step on the mean statistics of `n_blocks` blocks, whose mean weight is `weight`."""
     total = rows.summary.total_weight
-    if model.has_statistics:  # scaled to the whole data, so that a prior would keep its strength
+    if model.has_statistics:  # scaled to the whole data, so that a prior keeps its strength
         statistics, share = scale(statistics, safe_divide(total, weight)), n_blocks * weight / total
     else:
         share = jnp.ones_like(total)

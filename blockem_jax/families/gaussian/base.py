@@ -1,7 +1,8 @@
 """What the three covariance types share."""
 
 import abc
-from typing import Any, ClassVar, Self
+from collections.abc import Collection
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,24 +10,40 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from blockem_jax.data.arrays import as_parameter
+from blockem_jax.data import arrays
 from blockem_jax.data.rows import Rows
-from blockem_jax.families.base import Evidence, Family, Faults
+from blockem_jax.families.base import Evidence, Faults, Gain, Mask, ones_for
+from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.survey import Survey, overall_moments
 from blockem_jax.families.gaussian.terms import ByColumn
+from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.control import replace, take
-from blockem_jax.numerics.elementary import epsilon
+from blockem_jax.numerics.control import choose, pad_axes, replace, take
+from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.hardware import product
 from blockem_jax.numerics.merging import merge_stacked
 
 
-class AbstractGaussian(Family):
+class Target(NamedTuple):
+    """The Gaussians that Q rewards: the evidence, with priors and constraints worked in."""
+
+    moments: Moments
+    pull: PerComponent  # the rows that weigh on the mean, over those that weigh on the covariance
+
+    @classmethod
+    def of(cls, moments: Moments, count: PerComponent) -> "Target":
+        return cls(replace(moments, count=count), safe_divide(moments.count, count))
+
+
+class AbstractGaussian(TableFamily):
     mean: eqx.AbstractVar[ByColumn]
     min_variance: eqx.AbstractVar[ByColumn | None]
+    tied: eqx.AbstractVar[bool]
     is_full: ClassVar[bool] = False
-    extrapolates: ClassVar[bool] = True
+    main: ClassVar[str] = "mean"
+    spread_name: ClassVar[str] = "variance"
+    support: ClassVar[str] = "numbers small enough to square: correct it or rescale the column"
 
     @property
     @abc.abstractmethod
@@ -35,23 +52,85 @@ class AbstractGaussian(Family):
 
     @classmethod
     @abc.abstractmethod
-    def _from_column_variance(cls, mean: ByColumn, variance: ByColumn, min_variance: Any) -> Self:
-        """The member of the family nearest to an axis-aligned Gaussian."""
+    def _spread_from(cls, variance: Any) -> Any:
+        """The `variance` or `covariance` nearest to these variances by column."""
 
     @abc.abstractmethod
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
         """In how many directions the M-step would hold each component up."""
 
-    @property
-    def dim(self) -> int:
-        return self.mean.shape[-1]
+    @abc.abstractmethod
+    def _prior_rows(self) -> tuple[PerComponent, Array]:
+        """The count and the scatter that the prior on the spread amounts to."""
+
+    @abc.abstractmethod
+    def _maximise(self, target: Target, survey: Survey) -> Self: ...
+
+    @abc.abstractmethod
+    def _q(self, target: Target) -> PerComponent: ...
+
+    @abc.abstractmethod
+    def _q_gain(self, candidate: Self, target: Target) -> Gain: ...
+
+    def _prior_evidence(self) -> tuple[Moments, PerComponent]:
+        count, scatter = self._prior_rows()
+        if self.tied:  # one spread has one prior, which the components share out
+            count, scatter = count / self.n_components, scatter / self.n_components
+        return Moments(self.prior.strength, self.prior.mean, scatter), count + 1
+
+    def _target(self, evidence: Evidence) -> Target:
+        moments, count = evidence.statistics, evidence.counts
+        if self.prior is not None:
+            imagined, extra = self._prior_evidence()
+            moments, count = moments.merge(imagined), count + extra
+        if self.frozen or self.tied or self.has_prior:
+            moves = moments.count > 0 if self.has_prior else evidence.suffices
+            moves &= (self.frozen or {}).get("mean", 0) == 0
+            moments = choose(moves, moments, moments.about(self.mean))
+        if self.tied:
+            pooled = jnp.sum(moments.scatter, axis=0, keepdims=True) / jnp.sum(count)
+            moments = replace(moments, scatter=pad_axes(count, pooled) * pooled)
+        return Target.of(moments, count)
+
+    def m_step(self, evidence: Evidence) -> Self:
+        fitted = self._maximise(self._target(evidence), evidence.survey)
+        return fitted._tied_to(fitted, jnp.argmax(evidence.counts))
+
+    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
+        return candidate._q(self._target(evidence))
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
+        return self._q_gain(candidate, self._target(evidence))
+
+    def log_prior(self) -> PerComponent:
+        return self._q(Target.of(*self._prior_evidence()))
 
     @property
-    def has_statistics(self) -> bool:
-        return True
+    def ties(self) -> tuple[str, ...]:
+        return (self.spread_name,) if self.tied else ()
+
+    def _tied_to(self, source: Self, index: Any) -> Self:
+        """With the spread of one component of `source` for all, if they are tied."""
+        if not self.tied:
+            return self
+        spread = getattr(source, self.spread_name)
+        return replace(self, **{self.spread_name: jnp.broadcast_to(spread[index], spread.shape)})
+
+    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
+        merged = super().overlaid(new, taken)
+        return merged._tied_to(merged, jnp.argmax(jnp.asarray(taken)))
+
+    def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
+        shared = set(names) & set(self.ties)
+        frozen = super().freezing(names, mask)
+        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))  # type: ignore[return-value]
+
+    def _resolution(self, mean: ByColumn, survey: Survey) -> ByColumn:
+        floor = survey.variance_floor(mean)
+        return jnp.broadcast_to(jnp.max(floor, axis=0), floor.shape) if self.tied else floor
 
     def _floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
-        floor = survey.variance_floor(mean)
+        floor = self._resolution(mean, survey)
         return floor if self.min_variance is None else jnp.maximum(floor, self.min_variance)
 
     def _is_separable(self) -> Bool[Array, " dim"]:
@@ -84,52 +163,52 @@ class AbstractGaussian(Family):
         idle = jnp.all(alike, axis=0) & self._is_separable()
         return jnp.where(idle[None], mean[:1], values)
 
-    def check_shapes(self, values: PyTree) -> None:
-        name = type(self).__name__
-        if self.mean.ndim != 2:
-            raise ValueError(
-                f"{name}.mean must have shape (components, columns), but has {self.mean.shape}. "
-                "For one column use (components, 1); for a batch of models use jax.vmap."
-            )
-        if values is not None and values.shape[1] != self.dim:
-            raise ValueError(
-                f"The data has {values.shape[1]} columns (shape {values.shape}), but the model has "
-                f"{self.dim}. Give it the shape (rows, {self.dim})."
-            )
-
     def faults(self) -> Faults:
-        faults = {
-            "The variance of component {index} is not positive. Make every variance positive.": (
-                jnp.any(self.column_variance <= 0, axis=1)
-            )
-        }
+        faults = super().faults() | not_positive("variance", self.column_variance)
         if self.min_variance is not None:
-            faults["min_variance is negative for component {index}. Make it 0 or more."] = jnp.any(
-                self.min_variance < 0, axis=1
+            message = "min_variance is negative for component {index}. Make it 0 or more."
+            faults[message] = self.min_variance < 0
+        if self.tied:
+            spread = getattr(self, self.spread_name)
+            message = (
+                f"With tied=True, component {{index}} needs the {self.spread_name} of the first."
             )
+            faults[message] = spread != spread[:1]
         return faults
 
-    @classmethod
-    def supports(cls, values: Float[Array, "tile dim"]) -> Bool[Array, "tile dim"]:
-        # Leaves room to square the values and add up a hundred million of them.
-        return jnp.abs(values) < float(jnp.finfo(values.dtype).max) ** 0.5 / 1e4
+    def supports(self, values: Float[Array, "tile dim"]) -> Bool[Array, "tile dim"]:
+        return can_be_squared(values)
 
-    def clusters(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(self.mean, float), np.sqrt(np.asarray(self.column_variance, float))
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        variance = np.asarray(self._variance_on_host())
+        arrays.refuse_rounded_clusters(given, dtype, self.mean, np.sqrt(variance))
+
+    def _variance_on_host(self) -> Any:
+        """`column_variance`, without the programs that slicing on the device would compile."""
+        spread = np.asarray(getattr(self, self.spread_name))
+        if self.is_full:
+            return np.diagonal(spread, axis1=1, axis2=2)
+        return np.broadcast_to(spread.reshape(len(spread), -1), self.mean.shape)
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
         whole = take(merge_stacked(evidence.statistics), None)
         unconstrained = replace(self, min_variance=None)
-        return (
-            self._count_floored(evidence.statistics, evidence.survey),
-            unconstrained._count_floored(whole, evidence.survey)[0],
-        )
+        own = self._count_floored(self._target(evidence).moments, evidence.survey)
+        if self.spread_name in (self.frozen or {}):
+            own = jnp.where((self.frozen or {})[self.spread_name] > 0, 0, own)
+        return own, unconstrained._count_floored(whole, evidence.survey)[0]
 
     @classmethod
-    def around(cls, centres: ByColumn, rows: Rows, min_variance: Any = None) -> Self:  # type: ignore[override]
-        _, variance = overall_moments(rows, full=False)
-        variance = jnp.maximum(variance[None], Survey.of_rows(rows, False).variance_floor(centres))
-        return cls._from_column_variance(centres, variance, min_variance)
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        ones, columns = ones_for(data, size)
+        return cls(ones, cls._spread_from(ones), columns=columns, **options)
+
+    def around(self, centres: ByColumn, rows: Rows) -> Self:
+        _, variance = overall_moments(rows.values, rows.dense_weights(), full=False)
+        variance = jnp.maximum(
+            variance[None], self._resolution(centres, Survey.of_rows(rows, False))
+        )
+        return replace(self, mean=centres, **{self.spread_name: self._spread_from(variance)})
 
     def soften(self, statistics: Moments, row_weight: Float[Array, ""]) -> Moments:
         extra = row_weight * statistics.pooled_variance
@@ -137,23 +216,24 @@ class AbstractGaussian(Family):
 
 
 def read_parameters(
-    family: str, mean: Any, spread: Any, spread_name: str, spread_axes: int, min_variance: Any
+    family: str,
+    mean: Any,
+    spread: Any,
+    spread_name: str,
+    spread_axes: int,
+    min_variance: Any,
+    tied: bool,
 ) -> tuple[Array, Array, Array | None]:
     """Constructor arguments as arrays of one type, with `spread_axes` column axes on the spread."""
-    mean, spread = as_parameter(mean, "mean"), as_parameter(spread, spread_name)
-    expected = mean.shape[:-1] + mean.shape[-1:] * spread_axes
-    if mean.ndim == 0 or spread.shape != expected:
+    mean, spread = arrays.as_parameter(mean, "mean"), arrays.as_parameter(spread, spread_name)
+    dtype, own = arrays.float_type(mean, spread), mean.shape[-1:] * spread_axes
+    expected = mean.shape[:-1] + own
+    if mean.ndim == 0 or spread.shape not in (expected, own if tied else expected):
         raise ValueError(
             f"{family} has a mean of shape {mean.shape}, which is read as (components, columns), "
             f"so its {spread_name} must have shape {expected}, not {spread.shape}."
         )
-    dtype = jnp.dtype(max(mean.dtype, spread.dtype, key=lambda kind: kind.itemsize))
     if min_variance is not None:
-        min_variance = as_parameter(min_variance, "min_variance").astype(dtype)
-        if min_variance.shape not in ((), mean.shape[-1:], mean.shape):
-            raise ValueError(
-                f"min_variance has shape {min_variance.shape}. Give one number, one for each of "
-                f"the {mean.shape[-1]} columns, or an array of shape {mean.shape}."
-            )
-        min_variance = jnp.broadcast_to(min_variance, mean.shape)
-    return mean.astype(dtype), spread.astype(dtype), min_variance
+        min_variance = arrays.broadcast_parameter(min_variance, "min_variance", mean.shape, dtype)
+    spread = arrays.broadcast_parameter(spread, spread_name, expected, dtype)
+    return arrays.to_device(mean, dtype), spread, min_variance

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.survey import Survey
 from blockem_jax.families.gaussian.terms import (
     ByColumn,
     Matrices,
@@ -22,6 +21,7 @@ from blockem_jax.families.gaussian.terms import (
     with_ones,
 )
 from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
+from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 
 

@@ -2,22 +2,25 @@
 
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.rows import Rows
-from blockem_jax.families.base import Evidence, Faults
+from blockem_jax.families.base import Faults, Gain
 from blockem_jax.families.gaussian import floors
-from blockem_jax.families.gaussian.base import AbstractGaussian, read_parameters
+from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters
 from blockem_jax.families.gaussian.centred import CentredFull
 from blockem_jax.families.gaussian.fast import FastFull
+from blockem_jax.families.gaussian.missing import MissingFull
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.survey import Survey
 from blockem_jax.families.gaussian.terms import ByColumn, Matrices, log_peak
-from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.priors import NormalInverseWishart, require_prior
+from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import hardware, linalg
-from blockem_jax.numerics.control import choose, replace, when
+from blockem_jax.numerics.control import choose, replace, take, when
 from blockem_jax.numerics.elementary import epsilon, log_gap
 
 # Beyond this, a tile of pairwise products no longer fits in cache.
@@ -30,36 +33,62 @@ class Gaussian(AbstractGaussian):
 
         Gaussian(mean=[[0.0, 0.0], [5.0, 5.0]], covariance=[jnp.eye(2), 2 * jnp.eye(2)])
 
-    `min_variance` (one number, or one for each column) keeps fits from going narrower in any
-    direction.
+    - `min_variance` (one number, or one for each column) keeps fits from going narrower in any
+      direction.
+    - `tied`: all components share one covariance, which may be given once.
+    - `prior`: a `NormalInverseWishart`.
+    - `missing`: NaN cells are marginalised out.
+    - `columns`: the names by which to find the columns in a table.
     """
 
     mean: ByColumn
     covariance: Matrices
     min_variance: ByColumn | None
+    tied: bool = eqx.field(static=True)
     is_full: ClassVar[bool] = True
+    spread_name: ClassVar[str] = "covariance"
 
-    def __init__(self, mean: Any, covariance: Any, min_variance: Any = None) -> None:
+    def __init__(
+        self,
+        mean: Any,
+        covariance: Any,
+        min_variance: Any = None,
+        *,
+        tied: bool = False,
+        prior: Any = None,
+        missing: bool = False,
+        columns: Any = None,
+    ) -> None:
+        name, self.tied = type(self).__name__, bool(tied)
         self.mean, self.covariance, self.min_variance = read_parameters(
-            type(self).__name__, mean, covariance, "covariance", 2, min_variance
+            name, mean, covariance, "covariance", 2, min_variance, tied
         )
+        if prior is not None:
+            stack = self.mean.shape[:-1]
+            prior = require_prior(prior, NormalInverseWishart, name).spread(
+                self.mean.dtype,
+                mean=self.mean.shape,
+                strength=stack,
+                df=stack,
+                scale=self.covariance.shape,
+            )
+        self._configure(prior, missing, columns)
 
     @classmethod
-    def _from_column_variance(cls, mean: ByColumn, variance: ByColumn, min_variance: Any) -> Self:
-        return cls(mean, linalg.diagonal_matrix(variance), min_variance)
+    def _spread_from(cls, variance: Any) -> Any:
+        _require_memory(variance)
+        return variance[:, None] * np.eye(variance.shape[1], dtype=variance.dtype)[None]
 
-    @classmethod
-    def around(cls, centres: ByColumn, rows: Rows, min_variance: Any = None) -> Self:  # type: ignore[override]
-        _require_memory(centres)
-        return super().around(centres, rows, min_variance)
+    def _prior_rows(self) -> tuple[PerComponent, Matrices]:
+        return self.prior.df + self.dim + 1, self.prior.scale
 
     @property
     def column_variance(self) -> ByColumn:
         return linalg.diagonal(self.covariance)
 
     @property
-    def n_parameters(self) -> int:
-        return self.dim * (self.dim + 3) // 2
+    def parameter_counts(self) -> dict[str, int]:
+        return {"mean": self.dim, "covariance": self.dim * (self.dim + 1) // 2}
 
     @property
     def least_rows(self) -> int:
@@ -88,9 +117,7 @@ class Gaussian(AbstractGaussian):
         }
 
     def log_prob(self, row: Float[Array, " dim"]) -> Float[Array, ""]:
-        _, whitener = linalg.factor(self.covariance)
-        distance = jnp.sum(linalg.matvec(whitener, row - self.mean) ** 2)
-        return log_peak(linalg.diagonal(whitener)) - distance / 2
+        return take(self, None).scores(row[None])[0, 0]
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Float[Array, "rows dim"]:
         root, _ = linalg.factor(self.covariance)
@@ -101,12 +128,14 @@ class Gaussian(AbstractGaussian):
             batch_size=hardware.tile_rows(root[0].size * root.dtype.itemsize),
         )
 
-    def kernel(self, log_weights: PerComponent) -> CentredFull:
+    def kernel(self, log_weights: PerComponent) -> Kernel:
+        if self.missing:
+            return MissingFull(self.mean, log_weights, self.covariance)
         _, whitener = linalg.factor(self.covariance)
         return CentredFull(self.mean, log_weights, whitener, self.column_variance)
 
     def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> FastFull | None:
-        if self.dim > _MOST_FAST_COLUMNS:
+        if self.dim > _MOST_FAST_COLUMNS or self.missing:
             return None
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 
@@ -121,25 +150,25 @@ class Gaussian(AbstractGaussian):
         mean = jnp.where(survey.constant[None], survey.centre[None], self.mean)
         varying = linalg.outer((~survey.constant).astype(mean.dtype))[None]
         covariance = linalg.symmetrise(self.covariance) * varying
-        covariance = floors.floor_columns(covariance, survey.variance_floor(mean))
+        covariance = floors.floor_columns(covariance, self._resolution(mean, survey))
         return replace(self, mean=mean, covariance=self._respecting_minimum(covariance))
 
-    def m_step(self, evidence: Evidence) -> Self:
-        moments = evidence.statistics
-        floor = evidence.survey.variance_floor(moments.mean)
+    def _maximise(self, target: Target, survey: Survey) -> Self:
+        moments = target.moments
+        floor = self._resolution(moments.mean, survey)
         covariance = self._respecting_minimum(floors.floor_columns(moments.covariance, floor))
 
         def filled() -> Matrices:
             full = floors.fill_flat(covariance, self.covariance, moments.pooled_variance)
             moved = replace(self, mean=moments.mean)
-            gain, size = moved.q_gain(replace(moved, covariance=full), evidence)
+            gain, size = moved._q_gain(replace(moved, covariance=full), target)
             # Filling is not an exact maximiser, so the old covariance stays if it is better.
             return choose(gain >= -epsilon(gain) * size, full, self.covariance)
 
         covariance = when(floors.is_flat(covariance), filled, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
-    def whiten(self, change: Self) -> tuple[ByColumn, Matrices]:
+    def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:
         _, whitener = linalg.factor(self.covariance)
         return linalg.matvec(whitener, change.mean), linalg.sandwich(
             whitener, change.covariance
@@ -147,44 +176,52 @@ class Gaussian(AbstractGaussian):
 
     def moved(self, change: Self, survey: Survey) -> Self:
         # A column that a floor holds would only be thrown off the rows that it sits on.
-        free = (self.column_variance > 4 * survey.variance_floor(self.mean)).astype(self.mean.dtype)
+        free = (self.column_variance > 4 * self._resolution(self.mean, survey)).astype(
+            self.mean.dtype
+        )
         step = change.covariance * linalg.outer(free)
         bend = linalg.matmul(linalg.factor(self.covariance)[1], step)
         # The second-order term of the geodesic, with which the sum is always positive definite.
         covariance = linalg.symmetrise(self.covariance + step + linalg.matmul(bend.mT, bend) / 2)
         mean = self.mean + change.mean * free
         covariance = self._respecting_minimum(
-            floors.floor_columns(covariance, survey.variance_floor(mean))
+            floors.floor_columns(covariance, self._resolution(mean, survey))
         )
         return choose(
             floors.is_flat(covariance), self, replace(self, mean=mean, covariance=covariance)
         )
 
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
-        floor = survey.variance_floor(moments.mean)
+        floor = self._resolution(moments.mean, survey)
         low = linalg.diagonal(moments.covariance) <= floor
         minimum = None if self.min_variance is None else jnp.where(low, 0, self.min_variance)
         flat = floors.count_flat(floors.floor_columns(moments.covariance, floor), minimum)
         return jnp.sum(low, axis=1, dtype=jnp.int32) + flat
 
-    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
-        moments = evidence.statistics
-        _, whitener = linalg.factor(candidate.covariance)
-        about_mean = moments.covariance + linalg.outer(moments.mean - candidate.mean)
+    def _q(self, target: Target) -> PerComponent:
+        moments, pull = target
+        _, whitener = linalg.factor(self.covariance)
+        about_mean = moments.covariance + pull[:, None, None] * linalg.outer(
+            moments.mean - self.mean
+        )
         misfit = jnp.sum(linalg.matmul(whitener, about_mean) * whitener, axis=(1, 2))
-        return evidence.counts * (log_peak(linalg.diagonal(whitener)) - misfit / 2)
+        return moments.count * (log_peak(linalg.diagonal(whitener)) - misfit / 2)
 
-    def q_gain(self, candidate: Self, evidence: Evidence) -> tuple[PerComponent, PerComponent]:
-        moments = evidence.statistics
+    def _q_gain(self, candidate: Self, target: Target) -> Gain:
+        moments, pull = target
         old_root, old_whitener = linalg.factor(self.covariance)
         new_root, new_whitener = linalg.factor(candidate.covariance)
         shear = jnp.tril(linalg.matmul(old_whitener, new_root - old_root), -1)
         stretch = log_gap(linalg.diagonal(new_root) ** 2, linalg.diagonal(old_root) ** 2)
         shift = linalg.matvec(old_whitener, moments.mean - self.mean)
-        progress = jnp.sum(shear**2, axis=(1, 2)) + jnp.sum(stretch + shift**2, axis=1)
+        progress = jnp.sum(shear**2, axis=(1, 2)) + jnp.sum(
+            stretch + pull[:, None] * shift**2, axis=1
+        )
 
         # Both of these are 0 for the unconstrained maximiser.
-        miss = jnp.sum(linalg.matvec(new_whitener, moments.mean - candidate.mean) ** 2, axis=1)
+        miss = pull * jnp.sum(
+            linalg.matvec(new_whitener, moments.mean - candidate.mean) ** 2, axis=1
+        )
         unfitted = moments.covariance - candidate.covariance
         before, after = (
             jnp.sum(linalg.matmul(whitener, unfitted) * whitener, axis=2)
@@ -195,7 +232,7 @@ class Gaussian(AbstractGaussian):
         conditioning = candidate.column_variance * jnp.sum(new_whitener**2, axis=1)
         noise = 2 * epsilon(miss) * jnp.sum(conditioning, axis=1) * jnp.max(jnp.abs(after), axis=1)
         shortfall = jnp.where(jnp.abs(shortfall) <= noise, 0, shortfall)
-        half = evidence.counts / 2
+        half = moments.count / 2
         return half * (progress + shortfall - miss), half * (progress + jnp.abs(shortfall) + miss)
 
 

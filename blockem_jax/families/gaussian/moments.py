@@ -67,6 +67,11 @@ class Moments(Statistics):
     def shifted(self, origin: Float[Array, "*components dim"]) -> "Moments":
         return Moments(self.count, origin + self.mean, self.scatter)
 
+    def about(self, mean: Float[Array, "*components dim"]) -> "Moments":
+        """As if the rows had this mean, with their scatter taken about it."""
+        extra = pad_axes(self.count, self.scatter) * self._square(self.mean - mean)
+        return Moments(self.count, mean, self.scatter + extra)
+
     def merge(self, other: Self) -> Self:
         count = self.count + other.count
         gap = other.mean - self.mean

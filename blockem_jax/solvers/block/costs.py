@@ -27,7 +27,7 @@ def _for_each_block(model: Mixture, by_stack: list[float]) -> PerComponent:
 
 
 def structural_costs(model: Mixture) -> PerComponent:
-    return _for_each_block(model, [group.n_parameters for group in model.groups])
+    return _for_each_block(model, [group.cost for group in model.groups])
 
 
 @jax.jit
@@ -40,7 +40,7 @@ def measured_costs(model: Mixture, rows: Rows) -> PerComponent:
     rows, costs = rows.thinned(_PROBE_ROWS), []
     for group, survey in zip(model.groups, rows.summary.survey, strict=True):
         alone = Mixture(jnp.full(group.n_components, 1 / group.n_components, rows.dtype), group)
-        own_rows = replace(rows, summary=replace(rows.summary, survey=(survey,)))
+        own_rows = replace(rows, labels=None, summary=replace(rows.summary, survey=(survey,)))
         seconds = min(_timed(_em_round, alone, own_rows)[1] for _ in range(_PROBES))
         costs.append(1e6 * seconds / group.n_components)
     return _for_each_block(model, costs)

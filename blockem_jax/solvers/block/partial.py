@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
 from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
+from blockem_jax.families.stacks import all_features, normalise, split
 from blockem_jax.models import mixture_pass
 from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import Mixture
@@ -114,11 +115,12 @@ class _Batches(NamedTuple):
     """One stack's active components, gathered into batches of equal width."""
 
     kernel: Kernel
+    numbers: Int[Array, "batches width"]  # among all the mixture's components
     real: Bool[Array, "batches width"]  # False for padding
     n_used: Count
     narrow: Array | None  # of the type in which to score, if not that of the fit
 
-    def masses(self, features: PyTree, anchor: Array) -> tuple[Array, Array]:
+    def masses(self, features: PyTree, anchor: Array, labels: Array | None) -> tuple[Array, Array]:
         """Each component's likelihood over the anchor, and their sum."""
 
         def next_batch(number: Array, sofar: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -128,6 +130,7 @@ class _Batches(NamedTuple):
                 if self.narrow is None
                 else kernel.narrow_scores(features, self.narrow.dtype)
             )
+            scores = mixture_pass.given_labels(scores, self.numbers[number], labels)
             masses = jnp.where(self.real[number][:, None], jnp.exp(scores - anchor[None]), 0)
             written = jax.lax.dynamic_update_index_in_dim(sofar[0], masses, number, 0)
             return written, sofar[1] + jnp.sum(masses, axis=0)
@@ -154,25 +157,31 @@ def scan(
 ) -> Outcome:
     """One pass over the active components: it renews the totals if `updated`, else the split."""
     groups, idle = model.groups, idle_weight(model, active)
-    gathers = [active_batches(own) for own in mixture_pass.split(active, groups)]
+    gathers = [active_batches(own) for own in split(active, groups)]
+    numbers = split(jnp.arange(len(active), dtype=jnp.int32), groups)
     weights = jnp.where(active, model.weights, 0)
 
     def run(kernels: list[Kernel]) -> Outcome:
         stacks = [
             _Batches(
                 kernel.part(jnp.minimum(index, group.n_components - 1)),
+                own[jnp.minimum(index, group.n_components - 1)],
                 index < group.n_components,
                 count,
                 narrow,
             )
-            for kernel, group, (index, count) in zip(kernels, groups, gathers, strict=True)
+            for kernel, group, own, (index, count) in zip(
+                kernels, groups, numbers, gathers, strict=True
+            )
         ]
 
         def body(tile: Tile) -> TileOutput:
             anchor, total, rest = tile.beside
-            features = mixture_pass.all_features(kernels, tile.values)
+            features = all_features(kernels, tile.values)
             pairs = list(zip(stacks, features, strict=True))
-            masses, parts = zip(*(stack.masses(own, anchor) for stack, own in pairs), strict=True)
+            masses, parts = zip(
+                *(stack.masses(own, anchor, tile.labels) for stack, own in pairs), strict=True
+            )
             mass = sum(parts)
             total = jnp.where(updated, idle * rest + mass, jnp.maximum(total, mass))
             changed = jnp.where(updated, total, safe_divide(total - mass, idle))
@@ -190,7 +199,7 @@ def scan(
             for own, group, (index, _) in zip(sums, groups, gathers, strict=True)
         ]
         statistics = mixture_pass.collect(kernels, in_order)
-        rounding = mixture_pass.pass_rounding(weights, groups, kernels)
+        rounding = mixture_pass.pass_rounding(weights, groups, kernels, rows)
         if narrow is not None:
             rounding = jnp.maximum(
                 rounding,
@@ -222,8 +231,8 @@ def _redo_drifted(model: Mixture, active: Mask, outcome: Outcome, rows: Rows) ->
     kernels = mixture_pass.careful_kernels(model.weights, groups)
 
     def body(tile: Tile) -> TileOutput:
-        features = mixture_pass.all_features(kernels, tile.values)
-        shares, anchor = mixture_pass.normalise(mixture_pass.scores_from(kernels, features))
+        features = all_features(kernels, tile.values)
+        shares, anchor = normalise(mixture_pass.scores_from(kernels, features, tile.labels))
         rest = safe_divide(jnp.sum(jnp.where(active[:, None], 0, shares), axis=0), idle)
         sums = mixture_pass.tile_sums(kernels, groups, features, shares * tile.weights[None])
         log_likelihood: Scalar = jnp.sum(weighted(tile.weights, anchor))

@@ -7,9 +7,10 @@ from jaxtyping import ArrayLike
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.stacks import split
 from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import MixtureStatistics, split, sweep
+from blockem_jax.models.mixture_pass import MixtureStatistics, sweep
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.numerics.control import choose, replace, when
 from blockem_jax.solvers.base import Flag, Proof, Report, State, measure_q_gain

@@ -105,7 +105,7 @@ class BlockEM(Solver):
     @staticmethod
     def supports(model: LatentModel) -> bool:
         """Whether the model's components can be updated one at a time."""
-        return isinstance(model, Mixture)
+        return isinstance(model, Mixture) and not any(group.ties for group in model.groups)
 
     @property
     def limits(self) -> Limits:
@@ -118,7 +118,12 @@ class BlockEM(Solver):
         return self.timed
 
     def calibrated(self, model: LatentModel, rows: Rows) -> "BlockEM":
-        if not isinstance(model, Mixture) or not self.supports(model):
+        if isinstance(model, Mixture) and not self.supports(model):
+            raise ValueError(
+                "BlockEM updates components one at a time, and tied ones share a parameter. "
+                "Use the default solver, EM() or WindowEM()."
+            )
+        if not isinstance(model, Mixture):
             raise TypeError(
                 f"BlockEM updates a Mixture one component at a time, and {type(model).__name__} "
                 "has no such blocks. Use EM() or WindowEM()."

@@ -1,11 +1,12 @@
-"""What Gaussians measure in the data before the first round."""
+"""What families measure in the data before the first round."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
@@ -21,7 +22,7 @@ _FRAME_ROWS = 4096
 
 
 class _Reach(Statistics):
-    """How far each column strays from a row of the data."""
+    """The largest value in each column, of values that are 0 or more."""
 
     distance: Column
 
@@ -30,6 +31,28 @@ class _Reach(Statistics):
 
     def scale(self, factor: ArrayLike) -> Self:
         return self
+
+
+def _largest(measure: Callable[[PyTree], Array], rows: Rows) -> Column:
+    def of_tile(values: PyTree, _: Array) -> _Reach:
+        sizes = measure(values)
+        return _Reach(jnp.max(jnp.where(sizes > 0, sizes, 0), axis=0))
+
+    return fold(of_tile, rows, rows.width).distance
+
+
+class Trials(NamedTuple):
+    """How many outcomes the cells of each column count."""
+
+    mean: Column
+    most: Column
+
+    @classmethod
+    def of(cls, rows: Rows, trials: Callable[[PyTree], Array]) -> "Trials":
+        rows = jax.lax.stop_gradient(rows)
+        some = rows.thinned(_FRAME_ROWS)
+        mean, _ = overall_moments(trials(some.values), some.dense_weights(), full=False)
+        return cls(jnp.maximum(mean, 1), _largest(trials, rows))
 
 
 class Survey(eqx.Module):
@@ -46,14 +69,13 @@ class Survey(eqx.Module):
     @classmethod
     def of_rows(cls, rows: Rows, full: bool) -> "Survey":
         rows = jax.lax.stop_gradient(rows)
-        anchor = rows.summary.stand_in
-        reach = fold(
-            lambda values, _: _Reach(jnp.max(jnp.abs(values - anchor[None]), axis=0)),
-            rows,
-            len(anchor),
-        )
-        centre, spread = overall_moments(rows.thinned(_FRAME_ROWS), full)
-        return cls.of_moments(centre, reach.distance, spread if full else None)
+        some = rows.thinned(_FRAME_ROWS)
+        # The stand-in makes sure of one row of positive weight, and of next to no influence.
+        values = jnp.concatenate([some.values, rows.summary.stand_in[None]])
+        weights = jnp.append(some.dense_weights(), epsilon(values) * rows.summary.lightest)
+        centre, spread = overall_moments(values, weights, full)
+        reach = _largest(lambda tile: jnp.abs(tile - centre[None]), rows)
+        return cls.of_moments(centre, reach, spread if full else None)
 
     @classmethod
     def of_moments(cls, centre: Column, reach: Column, covariance: Array | None) -> "Survey":
@@ -90,14 +112,17 @@ def _typical_deviation(centre: Column, reach: Column) -> Column:
     return jnp.maximum(deviation, _least_variance(centre) ** 0.5)
 
 
-def overall_moments(rows: Rows, full: bool) -> tuple[Column, Array]:
-    """The mean, and the covariance or its diagonal, of rows few enough to take at once."""
-    anchor, weights = rows.summary.stand_in, rows.dense_weights()
-    shares = safe_divide(weights, jnp.sum(weights))[:, None]
-    # Measuring from a row of the data makes a constant column come out exactly.
-    offsets = jnp.where(shares > 0, rows.values - anchor[None], 0)
+def overall_moments(
+    values: Float[Array, "rows dim"], weights: Float[Array, " rows"], full: bool
+) -> tuple[Column, Array]:
+    """The mean, and the covariance or its diagonal, of a few rows. NaN cells are left out."""
+    seen = ~jnp.isnan(values) & (weights > 0)[:, None]
+    shares = jnp.where(seen, weights[:, None], 0)
+    shares = safe_divide(shares, jnp.sum(shares, axis=0, keepdims=True))
+    # Measuring from a value in the data makes a constant column come out exactly.
+    anchor = jnp.take_along_axis(jnp.where(seen, values, 0), jnp.argmax(seen, axis=0)[None], 0)
+    offsets = jnp.where(seen, values - anchor, 0)
     shift = jnp.sum(shares * offsets, axis=0)
-    centred = offsets - shift[None]
-    if full:
-        return anchor + shift, product("ti,tj->ij", shares * centred, centred)
-    return anchor + shift, jnp.sum(shares * centred**2, axis=0)
+    scaled = jnp.sqrt(shares) * (offsets - shift[None])
+    spread = product("ti,tj->ij", scaled, scaled) if full else jnp.sum(scaled**2, axis=0)
+    return anchor[0] + shift, spread

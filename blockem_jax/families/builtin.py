@@ -1,0 +1,87 @@
+"""What the built-in families over a table of numbers share."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from blockem_jax.data.arrays import as_parameter, float_type, to_device
+from blockem_jax.families.base import Evidence, Family
+from blockem_jax.families.kernel import PerComponent
+
+
+class TableFamily(Family):
+    # The parameter whose shape gives the columns, and the names of its axes after the first.
+    main: ClassVar[str]
+    axes: ClassVar[tuple[str, ...]] = ("columns",)
+
+    @property
+    @abc.abstractmethod
+    def parameter_counts(self) -> dict[str, int]: ...
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return getattr(self, self.main).shape[: -len(self.axes)]
+
+    @property
+    def dim(self) -> int:
+        return getattr(self, self.main).shape[-len(self.axes)]
+
+    @property
+    def n_columns(self) -> int:
+        return self.dim
+
+    @property
+    def extrapolates(self) -> bool:
+        return True
+
+    @property
+    def has_statistics(self) -> bool:
+        return True
+
+    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
+        return self.q_gain(candidate, evidence)[0]  # Q matters only up to a constant
+
+    def check_shapes(self, values: PyTree) -> None:
+        shape = getattr(self, self.main).shape
+        if len(shape) != 1 + len(self.axes):
+            raise ValueError(
+                f"{type(self).__name__}.{self.main} must have shape (components, "
+                f"{', '.join(self.axes)}), but has {shape}. Keep the axis even for one column; for "
+                "a batch of models use jax.vmap."
+            )
+        if self.columns is not None and len(self.columns) != self.n_columns:
+            raise ValueError(f"columns has {len(self.columns)} names for {self.n_columns} columns.")
+        for table in jax.tree.leaves(values):
+            if table.shape[1] != self.n_columns:
+                raise ValueError(
+                    f"The data has {table.shape[1]} columns (shape {table.shape}), but the model "
+                    f"has {self.n_columns}. Give it the shape (rows, {self.n_columns})."
+                )
+
+
+def read_alike(**parameters: Any) -> list[Array]:
+    """Constructor arguments as arrays of one type and shape."""
+    arrays = [as_parameter(value, name) for name, value in parameters.items()]
+    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim == 0:
+        raise ValueError(
+            f"{' and '.join(parameters)} must have shape (components, columns), not "
+            f"{' and '.join(str(array.shape) for array in arrays)}."
+        )
+    return [to_device(array, float_type(*arrays)) for array in arrays]
+
+
+def is_count(values: Array) -> Array:
+    return (values >= 0) & (values == jnp.floor(values)) & jnp.isfinite(values)
+
+
+def can_be_squared(values: Array) -> Array:
+    """With room to add up a hundred million of the squares."""
+    return jnp.abs(values) < float(jnp.finfo(values.dtype).max) ** 0.5 / 1e4
+
+
+def not_positive(name: str, values: Array) -> dict[str, Array]:
+    message = f"The {name} of component {{index}} is not positive. Make every {name} positive."
+    return {message: values <= 0}

@@ -1,0 +1,1 @@
+"""Families that count outcomes: Bernoulli, binomial, categorical and multinomial."""

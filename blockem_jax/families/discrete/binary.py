@@ -1,0 +1,168 @@
+"""Successes and failures."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data.arrays import as_table
+from blockem_jax.data.options import as_count
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Faults, Points, ones_for, read_table
+from blockem_jax.families.builtin import is_count, read_alike
+from blockem_jax.families.discrete.base import Outcomes, counting_magnitude
+from blockem_jax.families.exponential import ByColumn, Terms, Totals
+from blockem_jax.families.priors import Beta, require_prior
+from blockem_jax.families.survey import Trials
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import epsilon, safe_divide
+
+
+class _Binary(Outcomes):
+    probability: ByColumn
+    main: ClassVar[str] = "probability"
+
+    def _set(self, probability: Any, prior: Any, missing: bool, columns: Any) -> None:
+        (self.probability,) = read_alike(probability=probability)
+        if prior is not None:
+            prior = require_prior(prior, Beta, type(self).__name__)
+            prior = prior.spread_evenly(self.probability.dtype, self.probability.shape)
+        self._configure(prior, missing, columns)
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        return {"probability": self.dim}
+
+    def table(self, total: float = 1.0) -> Totals:
+        return jnp.stack([self.probability, total - self.probability], axis=-2)
+
+    def with_table(self, table: Totals) -> Self:
+        success, failure = table[..., 0, :], table[..., 1, :]
+        # Rounding up to 1 would rule out failures that the component still explains.
+        highest = jnp.where(failure > 0, 1 - epsilon(table) / 2, jnp.ones_like(failure))
+        return replace(self, probability=jnp.where(success < highest, success, highest))
+
+    def pseudo_counts(self) -> Totals:
+        return jnp.stack([self.prior.a, self.prior.b], axis=-2) - 1
+
+    def faults(self) -> Faults:
+        message = "A probability of component {index} lies outside [0, 1]. Bring it within."
+        return super().faults() | {message: (self.probability < 0) | (self.probability > 1)}
+
+
+class Bernoulli(_Binary):
+    """Independent 0-or-1 columns, with a `probability` of shape (components, columns).
+
+    Takes a `Beta` prior.
+    """
+
+    support: ClassVar[str] = "0 or 1"
+
+    def __init__(
+        self, probability: Any, *, prior: Any = None, missing: bool = False, columns: Any = None
+    ) -> None:
+        self._set(probability, prior, missing, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        ones, columns = ones_for(data, size)
+        return cls(ones / 2, columns=columns, **options)
+
+    def supports(self, values: Array) -> Array:
+        return (values == 0) | (values == 1)
+
+    def terms(self, cells: Array) -> tuple[Terms, float]:
+        return jnp.stack([cells, 1 - cells]), 0.0
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        return jax.random.bernoulli(key, self.probability[labels]).astype(self.probability.dtype)
+
+
+class Binomial(_Binary):
+    """Independent counts of successes, with a `probability` of shape (components, columns).
+
+    The data is a tuple `(successes, trials)`, with trials for each row or each cell. If the family
+    has `trials`, one number for all cells, the data is just the successes. Takes a `Beta` prior.
+    """
+
+    trials: int | None = eqx.field(static=True)
+    support: ClassVar[str] = "whole numbers from 0 up to the trials"
+
+    def __init__(
+        self,
+        probability: Any,
+        trials: int | None = None,
+        *,
+        prior: Any = None,
+        missing: bool = False,
+        columns: Any = None,
+    ) -> None:
+        self.trials = None if trials is None else as_count(trials, "trials")
+        self._set(probability, prior, missing, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        is_pair = options.get("trials") is None and isinstance(data, tuple)
+        ones, columns = ones_for(data[0] if is_pair else data, size)
+        return cls(ones / 2, columns=columns, **options)
+
+    def read(self, data: Any, name: str) -> PyTree:
+        if self.trials is not None:
+            return super().read(data, name)
+        if not isinstance(data, tuple) or len(data) != 2:
+            raise TypeError(
+                f"Binomial needs {name} as a tuple (successes, trials), or else trials= of its own."
+            )
+        successes = read_table(data[0], self.columns, f"{name}[0]")
+        scalar = np.ndim(data[1]) == 0
+        trials = as_table([data[1]], "trials") if scalar else read_table(data[1], None, "trials")
+        if not scalar and trials.shape not in (successes.shape, (len(successes), 1)):
+            raise ValueError(
+                f"The trials have shape {trials.shape}, and the successes {successes.shape}. Give "
+                "one number of trials for each row, or for each cell."
+            )
+        return successes, trials.__array_namespace__().broadcast_to(trials, successes.shape)
+
+    def _pair(self, values: PyTree) -> tuple[Array, Array]:
+        return values if self.trials is None else (values, jnp.full_like(values, self.trials))
+
+    def supports(self, values: PyTree) -> PyTree:
+        successes, trials = self._pair(values)
+        good = is_count(successes) & ~(successes > trials)
+        # Where the successes are missing, the trials may be too.
+        return (good, is_count(trials) | jnp.isnan(successes)) if self.trials is None else good
+
+    def accepts(self, values: PyTree) -> PyTree:
+        accepted = super().accepts(values)
+        return accepted if self.trials else (accepted[0], self.supports(values)[1])
+
+    def terms(self, cells: PyTree) -> tuple[Terms, Array]:
+        successes, trials = self._pair(cells)
+        terms = jnp.stack([successes, trials - successes])
+        return terms, gammaln(trials + 1) - jnp.sum(gammaln(terms + 1), axis=0)
+
+    def survey(self, rows: Rows | None) -> Trials | None:
+        if self.trials is not None:
+            return Trials(*jnp.full((2, self.dim), self.trials, self.probability.dtype))
+        return None if rows is None else Trials.of(rows, lambda values: values[1])
+
+    def magnitude(self, survey: Trials | None) -> ByColumn | None:
+        return survey and counting_magnitude(survey.most, self.probability, self.dim)
+
+    def trials_in(self, survey: Trials) -> Float[Array, " dim"]:
+        return survey.mean
+
+    def points(self, values: PyTree) -> Points:
+        successes, trials = self._pair(values)
+        share = jnp.where(trials > 0, safe_divide(successes, trials), jnp.nan)
+        return jnp.concatenate([share, 1 - share], axis=1)
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        if self.trials is None:
+            raise TypeError("Sampling needs a number of trials. Give Binomial trials=.")
+        probability = self.probability[labels]
+        return jax.random.binomial(key, self.trials, probability, dtype=probability.dtype)

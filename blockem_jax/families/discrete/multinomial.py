@@ -1,0 +1,108 @@
+"""Counts over the columns, such as the words of a document."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data.options import as_count
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Points, ones_for
+from blockem_jax.families.builtin import can_be_squared, is_count, read_alike
+from blockem_jax.families.discrete.base import OnSimplex, counting_magnitude
+from blockem_jax.families.exponential import ByColumn, Terms, Totals
+from blockem_jax.families.priors import Dirichlet, require_prior
+from blockem_jax.families.survey import Trials
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import safe_divide
+
+
+class Multinomial(OnSimplex):
+    """Rows of counts, with `probabilities` of shape (components, columns).
+
+    Each row's total is taken as given. `trials` is that total for `sample`. Takes a `Dirichlet`
+    prior. With `missing`, a row may be NaN as a whole.
+    """
+
+    trials: int | None = eqx.field(static=True)
+    main: ClassVar[str] = "probabilities"
+    support: ClassVar[str] = "whole numbers from 0 up, or with missing=True a whole row of NaN"
+    shares_units: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        probabilities: Any,
+        trials: int | None = None,
+        *,
+        prior: Any = None,
+        missing: bool = False,
+        columns: Any = None,
+    ) -> None:
+        (self.probabilities,) = read_alike(probabilities=probabilities)
+        self.trials = None if trials is None else as_count(trials, "trials")
+        if prior is not None:
+            prior = require_prior(prior, Dirichlet, "Multinomial")
+            prior = prior.spread_evenly(self.probabilities.dtype, self.probabilities.shape)
+        self._configure(prior, missing, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        ones, columns = ones_for(data, size)
+        return cls(ones / ones.shape[1], columns=columns, **options)
+
+    @property
+    def dim(self) -> int:
+        return 1  # all the columns together are one observation
+
+    @property
+    def n_columns(self) -> int:
+        return self.probabilities.shape[-1]
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        return {"probabilities": self.n_columns - 1}
+
+    def table(self, total: float = 1.0) -> Totals:
+        return self.probabilities[..., None]
+
+    def with_table(self, table: Totals) -> Self:
+        return replace(self, probabilities=table[..., 0])
+
+    def supports(self, values: Array) -> Array:
+        return is_count(values) & can_be_squared(values)
+
+    def accepts(self, values: Array) -> Array:
+        return self.supports(values) | (jnp.isnan(values).all(-1, keepdims=True) & self.missing)
+
+    def _by_cell(self, values: PyTree, function: Any) -> tuple[Any, Array, Array]:
+        result, real, outside = super()._by_cell(values, function)
+        return result, real.all(-1, keepdims=True), outside.any(-1, keepdims=True)
+
+    def terms(self, cells: Array) -> tuple[Terms, Array]:
+        base = gammaln(jnp.sum(cells, axis=0) + 1) - jnp.sum(gammaln(cells + 1), axis=0)
+        return cells[:, None], base[None]
+
+    def survey(self, rows: Rows | None) -> Trials | None:
+        return None if rows is None else Trials.of(rows, lambda x: jnp.sum(x, 1, keepdims=True))
+
+    def magnitude(self, survey: Trials | None) -> ByColumn | None:
+        # As for columns of their own, the limit is on each column's share of the rounding.
+        return survey and counting_magnitude(
+            survey.most / self.n_columns**0.5, self.probabilities, self.n_columns
+        )
+
+    def trials_in(self, survey: Trials) -> Float[Array, " dim"]:
+        return survey.mean
+
+    def points(self, values: Array) -> Points:
+        total = jnp.sum(values, axis=1, keepdims=True)
+        return jnp.where(total > 0, safe_divide(values, total), jnp.nan)
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        if self.trials is None:
+            raise TypeError("Sampling needs each row's total. Give Multinomial trials=.")
+        probabilities = self.probabilities[labels]
+        return jax.random.multinomial(key, self.trials, probabilities, dtype=probabilities.dtype)

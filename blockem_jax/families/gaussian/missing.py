@@ -1,0 +1,112 @@
+"""Gaussian kernels that marginalise NaN cells.
+
+Scores are exact densities of the observed cells. The statistics are the expected ones of whole
+rows, so the M-step is the ordinary one.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from blockem_jax.families.gaussian.centred import CentredDiagonal, Columns
+from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.terms import ByColumn, Matrices, Sums, Values, score_error
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.numerics import linalg
+from blockem_jax.numerics.hardware import inner_products, product
+
+_LOG_TAU = math.log(2 * math.pi)
+
+
+class MissingDiagonal(CentredDiagonal):
+    def _offsets(self, features: Columns) -> Float[Array, "components dim tile"]:
+        return jnp.where(jnp.isnan(features)[None], 0, super()._offsets(jnp.nan_to_num(features)))
+
+    def scores(self, features: Columns) -> Scores:
+        peaks = jnp.log(self.inverse_width) - _LOG_TAU / 2
+        absent = jnp.isnan(features).astype(features.dtype)
+        return super().scores(features) - product("kd,dt->kt", peaks, absent)
+
+    def sums(self, features: Columns, responsibilities: Scores) -> Sums:
+        offsets = self._offsets(features)
+        unseen = inner_products(responsibilities, jnp.isnan(features).astype(features.dtype))
+        first, second = (product("kt,kdt->kd", responsibilities, offsets**n) for n in (1, 2))
+        count = jnp.sum(responsibilities, axis=1, keepdims=True)
+        return jnp.concatenate([count, first, second + unseen / self.inverse_width**2], axis=1)
+
+
+class Conditioned(NamedTuple):
+    """Each component, given the observed cells of each row."""
+
+    log_density: Scores
+    offset: Float[Array, "dim components tile"]  # of the expected row from the component's mean
+    covariance: Float[Array, "dim dim components tile"]
+
+
+def condition(mean: ByColumn, covariance: Matrices, cells: Columns) -> Conditioned:
+    """Condition on one column after another: a Cholesky factorisation that skips the NaNs."""
+
+    def observe(sofar: Conditioned, column: Array) -> tuple[Conditioned, None]:
+        seen, cross = ~jnp.isnan(cells[column])[None], sofar.covariance[column]
+        variance = cross[column]
+        value = jnp.nan_to_num(cells[column])[None] - mean[:, column, None]
+        surprise = value - sofar.offset[column]
+        density = -(_LOG_TAU + jnp.log(variance) + surprise**2 / variance) / 2
+        slope = jnp.where(seen[None], cross / variance[None], 0)
+        return Conditioned(
+            sofar.log_density + jnp.where(seen, density, 0),
+            sofar.offset + slope * surprise[None],
+            sofar.covariance - slope[:, None] * cross[None],
+        ), None
+
+    (size, dim), tile = mean.shape, cells.shape[1]
+    start = Conditioned(
+        jnp.zeros((size, tile), mean.dtype),
+        jnp.zeros((dim, size, tile), mean.dtype),
+        jnp.broadcast_to(jnp.moveaxis(covariance, 0, -1)[..., None], (dim, dim, size, tile)),
+    )
+    return jax.lax.scan(observe, start, jnp.arange(dim, dtype=jnp.int32))[0]
+
+
+class MissingFull(Kernel):
+    mean: ByColumn
+    log_weights: PerComponent
+    covariance: Matrices
+
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.mean.shape[-1]
+        return dim, 2 * dim * (dim + 1)
+
+    def features(self, values: Values) -> Columns:
+        return values.T
+
+    def scores(self, features: Columns) -> Scores:
+        return self.log_weights[:, None] + condition(self.mean, self.covariance, features)[0]
+
+    def sums(self, features: Columns, responsibilities: Scores) -> tuple[Array, Array, Array]:
+        _, offset, covariance = condition(self.mean, self.covariance, features)
+        absent = jnp.isnan(features)[:, None]
+        # Observed cells are known exactly, whatever rounding the conditioning has left.
+        offset = jnp.where(
+            absent, offset, jnp.nan_to_num(features)[:, None] - self.mean.T[..., None]
+        )
+        second = offset[:, None] * offset[None] + jnp.where(
+            absent[:, None] & absent[None], covariance, 0
+        )
+        return (
+            jnp.sum(responsibilities, axis=1),
+            product("kt,ikt->ki", responsibilities, offset),
+            linalg.symmetrise(product("kt,ijkt->kij", responsibilities, second)),
+        )
+
+    def statistics(self, sums: tuple[Array, Array, Array]) -> tuple[PerComponent, Moments]:
+        moments = Moments.from_sums(*sums)
+        return moments.count, moments.guarded(moments.mean**2).shifted(self.mean)
+
+    def rounding(self) -> PerComponent:
+        precision = jnp.sum(linalg.factor(self.covariance)[1] ** 2, axis=-2)
+        return score_error(self.mean, precision, linalg.diagonal(self.covariance) * precision)

@@ -1,0 +1,191 @@
+"""Laplace components, whose M-step is a weighted median."""
+
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data.arrays import refuse_rounded_clusters
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Evidence, Faults, Gain, Points, ones_for
+from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
+from blockem_jax.families.exponential import ByColumn
+from blockem_jax.families.kernel import PerComponent, Scores
+from blockem_jax.families.survey import Survey, overall_moments
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
+from blockem_jax.numerics.hardware import product
+
+_BINS = 256
+
+
+class Laplace(TableFamily):
+    """Independent columns with a `location` and a `scale`, each of shape (components, columns)."""
+
+    location: ByColumn
+    scale: ByColumn
+    main: ClassVar[str] = "location"
+    support: ClassVar[str] = "numbers small enough to square"
+
+    def __init__(
+        self, location: Any, scale: Any, *, missing: bool = False, columns: Any = None
+    ) -> None:
+        self.location, self.scale = read_alike(location=location, scale=scale)
+        self._configure(None, missing, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        ones, columns = ones_for(data, size)
+        return cls(ones, ones, columns=columns, **options)
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        return {"location": self.dim, "scale": self.dim}
+
+    @property
+    def cost(self) -> int:
+        return 10 * self.dim
+
+    @property
+    def has_statistics(self) -> bool:
+        return False
+
+    def sufficient(self, row: Array) -> tuple[Array, Array]:
+        """Whether each cell is there, and its distance from the current location."""
+        seen = ~jnp.isnan(row)
+        return seen, jnp.where(seen, jnp.abs(jnp.nan_to_num(row) - self.location), 0)
+
+    def log_prob(self, row: Array) -> Float[Array, ""]:
+        seen, distance = self.sufficient(row)
+        return -jnp.sum(jnp.where(seen, jnp.log(2 * self.scale) + distance / self.scale, 0))
+
+    def _median(self, evidence: Evidence) -> ByColumn:
+        """By histograms, each of which divides the bin that held the median in the last."""
+        count, distance = evidence.statistics
+        size, dim = count.shape
+        cell = (_BINS + 2) * np.arange(size * dim, dtype=np.int32).reshape(size, dim, 1)
+
+        def narrow(_: int, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            low, step, _ = bracket
+
+            def histogram(values: Array, shares: Scores) -> Array:
+                place = (values.T[None] - self.location[..., None] - low[..., None]) / step[
+                    ..., None
+                ]
+                bins = jnp.clip(jnp.floor(jnp.nan_to_num(place)), -1, _BINS)
+                mass = jnp.where(jnp.isnan(place), 0, shares[:, None])
+                # One complex sum gathers each bin's mass and where in the bin that lies.
+                both = jax.lax.complex(mass, mass * jnp.clip(jnp.nan_to_num(place) - bins, 0, 1))
+                index = (cell + bins.astype(jnp.int32) + 1).ravel()
+                table = jax.ops.segment_sum(both.ravel(), index, size * dim * (_BINS + 2))
+                return table.reshape(size, dim, -1)
+
+            table = evidence.fold(histogram)
+            below = jnp.cumsum(table.real, axis=-1)
+            found = jnp.clip(jnp.argmax(below >= below[..., -1:] / 2, axis=-1), 1, _BINS)
+            inside = jnp.take_along_axis(table, found[..., None], axis=-1)[..., 0]
+            low = low + step * (found - 1).astype(step.dtype)
+            return low, step / _BINS, low + step * safe_divide(inside.imag, inside.real)
+
+        # At most half the mass lies beyond twice the mean distance.
+        reach = 2.01 * jnp.maximum(safe_divide(distance, count), self._floor(evidence.survey))
+        passes = reach.dtype.itemsize // 2
+        return (
+            self.location
+            + jax.lax.fori_loop(0, passes, narrow, (-reach, reach * 2 / _BINS, reach))[2]
+        )
+
+    def _closer_by(self, location: ByColumn, evidence: Evidence) -> ByColumn:
+        """How much the total distance falls on moving to `location`."""
+        low, high = (f(self.location, location)[..., None] for f in (jnp.minimum, jnp.maximum))
+
+        def fall(values: Array, shares: Scores) -> Array:
+            # Only the position between the two matters, so nothing large is subtracted.
+            between = jnp.clip(values.T[None], low, high)
+            return product("kt,kdt->kd", shares, jnp.nan_to_num((between - low) - (high - between)))
+
+        return jnp.sign(location - self.location) * evidence.fold(fall)
+
+    def _floor(self, survey: Survey) -> ByColumn:
+        return jnp.sqrt(survey.variance_floor(self.location))
+
+    def m_step(self, evidence: Evidence) -> Self:
+        if evidence.smooth:
+            raise TypeError(
+                "A fit with Laplace components has no derivative: a median moves in jumps. "
+                "Use StudentT."
+            )
+        count, distance = evidence.statistics
+        location = self.unless_frozen("location", self._median(evidence))
+        fall = self._closer_by(location, evidence)
+        moved = replace(self, location=jnp.where(fall > 0, location, self.location))
+        # The fall may cancel the whole distance, and leave only its rounding.
+        left = jnp.maximum(distance - jnp.maximum(fall, 0), 32 * epsilon(fall) * distance)
+        scale = jnp.maximum(safe_divide(left, count), moved._floor(evidence.survey))
+        return replace(moved, scale=jnp.where(count > 0, scale, self.scale))
+
+    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
+        count, distance = evidence.statistics
+        if candidate is not self:
+            distance = distance - self._closer_by(candidate.location, evidence)
+        return -jnp.sum(count * jnp.log(2 * candidate.scale) + distance / candidate.scale, axis=1)
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
+        count, distance = evidence.statistics
+        old, new = self.scale, candidate.scale
+        fall = self._closer_by(candidate.location, evidence)
+        progress = count * log_gap(new, old)
+        shortfall = (distance - fall - count * new) / new * ((new - old) / old)
+        travel = count * jnp.abs(candidate.location - self.location) / old
+        return (
+            jnp.sum(progress + shortfall + fall / old, axis=1),
+            jnp.sum(progress + jnp.abs(shortfall) + travel, axis=1),
+        )
+
+    def survey(self, rows: Rows | None) -> Survey | None:
+        return None if rows is None else Survey.of_rows(rows, full=False)
+
+    def coarseness(self, survey: PyTree) -> PerComponent:
+        return epsilon(self.scale) * jnp.sum(2 + jnp.abs(jnp.log(self.scale)), axis=1)
+
+    def project(self, survey: Survey) -> Self:
+        return replace(self, scale=jnp.maximum(self.scale, self._floor(survey)))
+
+    def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
+        low = self.scale <= 2 * self._floor(evidence.survey)
+        return jnp.sum(low, 1, dtype=jnp.int32), jnp.sum(evidence.survey.constant, dtype=jnp.int32)
+
+    def whiten(self, change: Self, survey: PyTree) -> tuple[ByColumn, ByColumn]:
+        return change.location / self.scale, change.scale / self.scale
+
+    def moved(self, change: Self, survey: Survey) -> Self:
+        free = self.scale > 2 * self._floor(survey)
+        location, scale = (jnp.where(free, step, 0) for step in (change.location, change.scale))
+        moved = replace(self, location=self.location + location, scale=grown(self.scale, scale))
+        return moved.project(survey)
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        noise = jax.random.laplace(key, (len(labels), self.dim), self.scale.dtype)
+        return self.location[labels] + self.scale[labels] * noise
+
+    def faults(self) -> Faults:
+        return not_positive("scale", self.scale)
+
+    def supports(self, values: Array) -> Array:
+        return can_be_squared(values)
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        refuse_rounded_clusters(given, dtype, self.location, math.sqrt(2) * np.asarray(self.scale))
+
+    def around(self, centres: Points, rows: Rows) -> Self:
+        _, variance = overall_moments(rows.values, rows.dense_weights(), full=False)
+        scale = jnp.broadcast_to(jnp.sqrt(variance / 2), centres.shape)
+        return replace(self, location=centres, scale=scale).project(Survey.of_rows(rows, False))
+
+    def soften(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
+        count, distance = statistics
+        pooled = safe_divide(jnp.sum(distance, axis=0), jnp.sum(count, axis=0))
+        return count, distance + row_weight * pooled[None]

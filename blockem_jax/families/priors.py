@@ -1,0 +1,107 @@
+"""Conjugate priors. Each acts as a few more rows of evidence, so M-steps stay exact."""
+
+import dataclasses
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from blockem_jax.data.arrays import as_parameter, broadcast_parameter
+from blockem_jax.numerics import linalg
+from blockem_jax.numerics.control import replace
+
+
+class Prior(eqx.Module):
+    """Every field is a number, or an array that broadcasts against what it concerns."""
+
+    # Below these values the density has no maximum.
+    least: ClassVar[dict[str, float]]
+
+    def spread(self, dtype: Any, **shapes: tuple[int, ...]) -> Self:
+        """The prior with each field in the given shape."""
+        fields = {
+            name: broadcast_parameter(
+                getattr(self, name), f"{type(self).__name__}.{name}", shape, dtype
+            )
+            for name, shape in shapes.items()
+        }
+        return replace(self, **fields)
+
+    def spread_evenly(self, dtype: Any, shape: tuple[int, ...]) -> Self:
+        return self.spread(dtype, **{field.name: shape for field in dataclasses.fields(self)})
+
+    def faults(self) -> dict[str, Bool[Array, "..."]]:
+        return {
+            f"The prior's {name} is under {least:g} for component {{index}}, where the posterior "
+            f"has no maximum. Make it {least:g} or more.": getattr(self, name) < least
+            for name, least in self.least.items()
+        }
+
+
+class Dirichlet(Prior):
+    """For mixture weights, `Categorical` and `Multinomial`. A concentration of 1 is flat."""
+
+    concentration: Any
+    least: ClassVar = {"concentration": 1}
+
+
+class Beta(Prior):
+    """For `Bernoulli` and `Binomial`: a - 1 more successes, and b - 1 more failures."""
+
+    a: Any
+    b: Any
+    least: ClassVar = {"a": 1, "b": 1}
+
+
+class GammaPrior(Prior):
+    """For the rates of `Poisson` and `Exponential`."""
+
+    shape: Any
+    rate: Any
+    least: ClassVar = {"shape": 1, "rate": 0}
+
+
+class NormalInverseGamma(Prior):
+    """variance ~ InverseGamma(shape, scale), and mean ~ Normal(mean, variance / strength).
+
+    For `DiagonalGaussian`, `SphericalGaussian` and the coefficients of `LinearRegression`.
+    """
+
+    mean: Any
+    strength: Any
+    shape: Any
+    scale: Any
+    least: ClassVar = {"strength": 0, "shape": 0, "scale": 0}
+
+
+class NormalInverseWishart(Prior):
+    """covariance ~ InverseWishart(df, scale), and mean ~ Normal(mean, covariance / strength).
+
+    For `Gaussian` and `StudentT`. `scale` is a matrix, its diagonal, or one number for all of that.
+    """
+
+    mean: Any
+    strength: Any
+    df: Any
+    scale: Any
+    least: ClassVar = {"strength": 0, "df": 0}
+
+    def spread(self, dtype: Any, **shapes: tuple[int, ...]) -> Self:
+        scale = as_parameter(self.scale, "scale")
+        if scale.ndim < 2:
+            diagonal = broadcast_parameter(scale, "scale", shapes["scale"][-1:], dtype)
+            scale = linalg.diagonal_matrix(diagonal)
+        return Prior.spread(replace(self, scale=scale), dtype, **shapes)  # type: ignore[return-value]
+
+    def faults(self) -> dict[str, Bool[Array, "..."]]:
+        proper = linalg.is_positive_definite(self.scale) | jnp.all(self.scale == 0, axis=(-2, -1))
+        return super().faults() | {
+            "The prior's scale for component {index} must be positive definite, or 0.": ~proper
+        }
+
+
+def require_prior(prior: Any, kind: type[Prior], owner: str) -> Any:
+    if not isinstance(prior, kind):
+        raise TypeError(f"The prior of {owner} must be a {kind.__name__}, not {prior!r}.")
+    return prior

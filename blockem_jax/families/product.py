@@ -1,0 +1,207 @@
+"""Products of families over the columns of a mixed table."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data import tables
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Evidence, Family, Points, Recipe
+from blockem_jax.families.composite import Composite
+from blockem_jax.families.discrete.categorical import Categorical
+from blockem_jax.families.gaussian.full import Gaussian
+from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.product_kernel import ProductKernel
+from blockem_jax.numerics.control import replace
+
+
+class Product(Composite):
+    """Parts of a row that are independent, given its component: latent class analysis.
+
+        Product({"visits": Poisson(rate), ("height", "weight"): Gaussian(mean, covariance)})
+
+    A key finds the part's data: a key of a dictionary, the name of a table's column, the number of
+    an array's column, or a tuple of these. A tuple of families goes with a tuple of arrays.
+    `product[key]` is that part.
+    """
+
+    keys: tuple[Hashable, ...] = eqx.field(static=True)
+
+    def __init__(self, parts: Mapping[Hashable, Any] | Sequence[Any]) -> None:
+        keyed = _keyed(parts)
+        self.keys = tuple(keyed)
+        self.parts = tuple(Product(p) if isinstance(p, Mapping) else p for p in keyed.values())
+        if not self.parts or not all(isinstance(part, Family) for part in self.parts):
+            raise TypeError(f"Product needs a dictionary or a tuple of families, not {parts!r}.")
+        self._configure()
+
+    def __getitem__(self, key: Hashable) -> Any:
+        """The part with this key, or the one that covers this column."""
+        for own, part in zip(self.keys, self.parts, strict=True):
+            if key == own or (isinstance(own, tuple) and key in own):
+                return part
+        raise KeyError(f"{key!r} is none of {self.keys}.")
+
+    @classmethod
+    def template(cls, data: Any, size: int, parts: Any = None, **options: Any) -> Self:
+        keyed = _guess_parts(data) if parts is None else _keyed(parts)
+        return cls(
+            {
+                key: template_for(family, _pick(data, key, "x"), size, options)
+                for key, family in keyed.items()
+            }
+        )
+
+    @property
+    def part_names(self) -> list[str]:
+        return [_label(key) for key in self.keys]
+
+    def read(self, data: Any, name: str) -> PyTree:
+        return {
+            _label(key): part.read(_pick(data, key, name), f"{name}[{_label(key)!r}]")
+            for key, part in zip(self.keys, self.parts, strict=True)
+        }
+
+    def _columns(self, values: PyTree) -> list[PyTree]:
+        return [values and values[name] for name in self.part_names]
+
+    def _rows(self, rows: Rows | None) -> list[Any]:
+        def own(rows: Rows, name: str) -> Rows:
+            summary = replace(rows.summary, stand_in=rows.summary.stand_in[name])
+            return replace(rows, values=rows.values[name], summary=summary)
+
+        return [None if rows is None else own(rows, name) for name in self.part_names]
+
+    def _by_name(self, results: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.part_names, results, strict=True))
+
+    def _evidence(self, number: int, evidence: Evidence) -> Evidence:
+        name = self.part_names[number]
+        return evidence._replace(
+            statistics=evidence.statistics[number],
+            survey=evidence.survey[number],
+            fold=lambda body: evidence.fold(lambda values, shares: body(values[name], shares)),
+        )
+
+    def kernel(self, log_weights: PerComponent) -> Kernel:
+        zeros = jnp.zeros_like(log_weights)
+        kernels = tuple(part.kernel(zeros) for part in self.parts)
+        return ProductKernel(kernels, log_weights, tuple(self.part_names))
+
+    def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
+        zeros = jnp.zeros_like(log_weights)
+        fast = self._each(lambda part, own: part.fast_kernel(zeros, own), survey)
+        if not any(fast):
+            return None
+        kernels = tuple(self._each(lambda part, own: own or part.kernel(zeros), fast))
+        return ProductKernel(kernels, log_weights, tuple(self.part_names))
+
+    def survey(self, rows: Rows | None) -> PyTree:
+        return tuple(self._each(lambda part, own: part.survey(own), self._rows(rows)))
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
+        keys = list(jax.random.split(key, len(self.parts)))
+        return self._by_name(self._each(lambda part, own: part.sample(own, labels), keys))
+
+    def informative(self, values: PyTree) -> PyTree:
+        return self._by_name(self._each(lambda a, b: a.informative(b), self._columns(values)))
+
+    def accepts(self, values: PyTree) -> PyTree:
+        return self._by_name(self._each(lambda a, b: a.accepts(b), self._columns(values)))
+
+    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+        return self.parts[self.part_names.index(path[0].key)].explain(path[1:], column)
+
+    def check_shapes(self, values: PyTree) -> None:
+        for name, part, own in zip(self.part_names, self.parts, self._columns(values), strict=True):
+            try:
+                part.check_shapes(own)
+            except ValueError as error:
+                raise ValueError(f"In {name!r}: {error}") from None
+        sizes = self._by_name([part.n_components for part in self.parts])
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"Every part needs the same number of components, not {sizes}.")
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        self._each(lambda part, own: part.refuse_rounding(own, dtype), self._columns(given))
+
+    def _points(self, values: PyTree) -> list[Points]:
+        return self._each(lambda part, own: part.points(own), self._columns(values))
+
+    def points(self, values: PyTree) -> Points:
+        return jnp.concatenate(self._points(values), axis=1)
+
+    def around(self, centres: Points, rows: Rows) -> Self:
+        widths = [own.shape[1] for own in jax.eval_shape(self._points, rows.values)]
+        own = jnp.split(centres, np.cumsum(widths)[:-1], axis=1)
+        return self._from_stacks(self._each(lambda a, b, c: a.around(b, c), own, self._rows(rows)))
+
+
+def template_for(family: Any, data: Any, size: int, options: dict[str, Any]) -> Family:
+    """`size` components of whatever `init` takes as a family, shaped to suit `data`."""
+    if isinstance(family, Recipe):
+        return family.family.template(data, size, **options | family.options)
+    if isinstance(family, Mapping | tuple | list):
+        return Product.template(data, size, family, **options)
+    if isinstance(family, type) and issubclass(family, Family):
+        return family.template(data, size, **options)
+    if not isinstance(family, Family):
+        raise TypeError(
+            f"family must be a class such as Gaussian, or a dictionary of them, not {family!r}."
+        )
+    if options or family.n_components != size:
+        raise ValueError(
+            f"A family given as an instance must hold all {size} components, and its own options. "
+            f"This one has {family.n_components} components, and came with {sorted(options)}."
+        )
+    return family
+
+
+def _keyed(parts: Any) -> dict[Hashable, Any]:
+    return dict(parts if isinstance(parts, Mapping) else enumerate(parts))
+
+
+def _label(key: Hashable) -> str:
+    return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _guess_parts(data: Any) -> dict[Hashable, Any]:
+    """One Gaussian over a table's numeric columns, and a Categorical for each other one."""
+    columns = tables.columns_of(data, None, "x")
+    if columns is None:
+        raise TypeError("Only a table's types suggest families. Give `init` a dictionary of them.")
+    numeric = tuple(column.name for column in columns if tables.is_numeric(column))
+    for column in columns:
+        if column.dtype.is_temporal():
+            raise TypeError(f"Column {column.name!r} holds times. Make them numbers, or drop it.")
+    others = {column.name: Categorical for column in columns if column.name not in numeric}
+    return ({numeric: Gaussian} if numeric else {}) | others
+
+
+def _pick(data: Any, key: Hashable, name: str) -> Any:
+    """The part of `data` that `key` names."""
+    keys = key if isinstance(key, tuple) else (key,)
+    if (frame := tables.as_frame(data)) is not None:
+        return tables.select(frame, keys, name)
+    try:
+        if isinstance(data, Mapping) and _label(key) in data:
+            return data[_label(key)]
+        if not isinstance(data, Mapping | tuple):
+            table = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, object)
+            return table[:, np.arange(table.shape[1])[list(keys)]]
+        pieces = [data[own] for own in keys]  # type: ignore[index]
+    except (KeyError, IndexError, TypeError):
+        has = list(data) if isinstance(data, Mapping) else type(data).__name__
+        raise ValueError(f"{name} ({has}) has no part {key!r}, which the model needs.") from None
+    if not isinstance(key, tuple):
+        return pieces[0]
+    if any(isinstance(piece, jax.Array) for piece in pieces):
+        return jnp.column_stack(pieces)
+    pieces = [np.asarray(piece) for piece in pieces]
+    is_text = any(piece.dtype.kind in "OSUT" for piece in pieces)
+    return np.column_stack([piece.astype(object) if is_text else piece for piece in pieces])

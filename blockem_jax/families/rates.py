@@ -1,0 +1,160 @@
+"""Poisson counts and exponential waiting times, whose rates are events over exposure."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
+from blockem_jax.families.builtin import can_be_squared, is_count, not_positive, read_alike
+from blockem_jax.families.exponential import ByColumn, ExponentialFamily, Terms, Totals
+from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.priors import GammaPrior, require_prior
+from blockem_jax.families.survey import Survey
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import grown, safe_divide, safe_log, weighted
+from blockem_jax.numerics.special import best_rate, poisson_log_prob, rate_gain
+
+
+class _Rates(ExponentialFamily):
+    rate: ByColumn
+    main: ClassVar[str] = "rate"
+
+    def __init__(
+        self, rate: Any, *, prior: Any = None, missing: bool = False, columns: Any = None
+    ) -> None:
+        (self.rate,) = read_alike(rate=rate)
+        if prior is not None:
+            prior = require_prior(prior, GammaPrior, type(self).__name__)
+            prior = prior.spread_evenly(self.rate.dtype, self.rate.shape)
+        self._configure(prior, missing, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        ones, columns = ones_for(data, size)
+        return cls(ones, columns=columns, **options)
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        return {"rate": self.dim}
+
+    @property
+    def least_rows(self) -> int:
+        return 1
+
+    @abc.abstractmethod
+    def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
+        """The events, and the exposure in which they came."""
+
+    def _posterior(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
+        events, exposure = self._observed(evidence)
+        if self.prior is None:
+            return events, exposure
+        return events + (self.prior.shape - 1), exposure + self.prior.rate
+
+    def m_step(self, evidence: Evidence) -> Self:
+        events, exposure = self._posterior(evidence)
+        return replace(self, rate=best_rate(events, exposure, self.rate))
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
+        gain, size = rate_gain(self.rate, candidate.rate, *self._posterior(evidence))
+        return jnp.sum(gain, axis=1), jnp.sum(size, axis=1)
+
+    def log_prior(self) -> PerComponent:
+        prior = self.prior
+        return jnp.sum(weighted(prior.shape - 1, safe_log(self.rate)) - prior.rate * self.rate, 1)
+
+    def moved(self, change: Self, survey: PyTree) -> Self:
+        return replace(self, rate=jnp.where(self.rate > 0, grown(self.rate, change.rate), 0))
+
+
+class Poisson(_Rates):
+    """Independent counts, with a `rate` of shape (components, columns). Takes a `GammaPrior`."""
+
+    support: ClassVar[str] = "whole numbers from 0 up"
+
+    def supports(self, values: Array) -> Array:
+        return is_count(values) & can_be_squared(values)
+
+    def terms(self, cells: Array) -> tuple[Terms, Array]:
+        return jnp.stack([jnp.ones_like(cells), cells]), -gammaln(cells + 1)
+
+    def natural(self) -> Totals:
+        return jnp.stack([-self.rate, safe_log(self.rate)], axis=1)
+
+    def magnitude(self, survey: PyTree) -> ByColumn:
+        return self.rate * jnp.log1p(self.rate)
+
+    def cell_log_probs(self, cells: Array) -> Array:
+        return poisson_log_prob(cells, self.rate)
+
+    def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
+        return evidence.statistics[:, 1], evidence.statistics[:, 0]
+
+    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+        return replace(self, rate=self.rate + share[..., None] * (fallback.rate - self.rate))
+
+    def whiten(self, change: Self, survey: PyTree) -> ByColumn:
+        return change.rate / jnp.sqrt(jnp.maximum(self.rate, 1e-6))
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        return jax.random.poisson(key, self.rate[labels]).astype(self.rate.dtype)
+
+    def faults(self) -> Faults:
+        message = "The rate of component {index} is negative. Make every rate 0 or more."
+        return super().faults() | {message: self.rate < 0}
+
+
+class Exponential(_Rates):
+    """Independent waiting times, with a `rate` of shape (components, columns).
+
+    Takes a `GammaPrior`.
+    """
+
+    support: ClassVar[str] = "numbers from 0 up"
+
+    def supports(self, values: Array) -> Array:
+        return (values >= 0) & can_be_squared(values)
+
+    def terms(self, cells: Array) -> tuple[Terms, float]:
+        return jnp.stack([jnp.ones_like(cells), cells]), 0.0
+
+    def natural(self) -> Totals:
+        return jnp.stack([jnp.log(self.rate), -self.rate], axis=1)
+
+    def cell_log_probs(self, cells: Array) -> Array:
+        return jnp.log(self.rate) - self.rate * cells
+
+    def survey(self, rows: Rows | None) -> Survey | None:
+        return None if rows is None else Survey.of_rows(rows, full=False)
+
+    def _least_total(self, evidence: Evidence) -> ByColumn:
+        """A component on exact zeros would otherwise have an infinite rate."""
+        floor = evidence.survey.variance_floor(jnp.zeros_like(self.rate))
+        return evidence.statistics[:, 0] * jnp.sqrt(floor)
+
+    def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
+        totals = evidence.statistics
+        return totals[:, 0], jnp.maximum(totals[:, 1], self._least_total(evidence))
+
+    def m_step(self, evidence: Evidence) -> Self:
+        rate = super().m_step(evidence).rate
+        return replace(self, rate=jnp.where(rate > 0, rate, self.rate))
+
+    def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
+        low = (evidence.statistics[:, 1] < self._least_total(evidence)) & (self.prior is None)
+        return jnp.sum(low, axis=1, dtype=jnp.int32), jnp.sum(low.all(axis=0), dtype=jnp.int32)
+
+    def whiten(self, change: Self, survey: PyTree) -> ByColumn:
+        return safe_divide(change.rate, self.rate)
+
+    def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
+        rate = self.rate[labels]
+        return jax.random.exponential(key, rate.shape, rate.dtype) / rate
+
+    def faults(self) -> Faults:
+        return super().faults() | not_positive("rate", self.rate)

@@ -1,0 +1,304 @@
+"""Linear regression components."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PyTree
+
+from blockem_jax.data import arrays
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tables import column_names
+from blockem_jax.families.base import Evidence, Faults, Gain, Points, read_table
+from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
+from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.terms import ByColumn, log_peak, pairs, unpack, with_ones
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.priors import NormalInverseGamma, require_prior
+from blockem_jax.families.survey import Survey
+from blockem_jax.numerics import linalg
+from blockem_jax.numerics.control import choose, replace, take
+from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
+from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.merging import Statistics
+
+
+class Residuals(Statistics):
+    """Moments of the predictors and the residual from a line.
+
+    Those of the response itself would cancel wherever the line explains most of it.
+    """
+
+    moments: Moments
+    coefficients: ByColumn
+    intercept: PerComponent
+
+    def from_line(self, coefficients: ByColumn, intercept: PerComponent) -> Self:
+        dim = coefficients.shape[-1]
+        last = jnp.concatenate(
+            [self.coefficients - coefficients, jnp.ones_like(intercept)[..., None]], -1
+        )
+        shear = linalg.diagonal_matrix(jnp.ones_like(last)).at[..., dim, :].set(last)
+        mean = linalg.matvec(shear, self.moments.mean).at[..., dim].add(self.intercept - intercept)
+        moments = Moments(self.moments.count, mean, linalg.sandwich(shear, self.moments.scatter))
+        return type(self)(moments, coefficients, intercept)
+
+    def merge(self, other: Self) -> Self:
+        heavy, light = choose(
+            self.moments.count >= other.moments.count, (self, other), (other, self)
+        )
+        light = light.from_line(heavy.coefficients, heavy.intercept)
+        return replace(heavy, moments=heavy.moments.merge(light.moments))
+
+    def scale(self, factor: ArrayLike) -> Self:
+        return replace(self, moments=self.moments.scale(factor))
+
+
+class LinearRegression(TableFamily):
+    """y ~ Normal(intercept + coefficients @ x, variance), with the predictors x taken as given.
+
+    The data is a tuple `(x, y)`, or one table whose last column is y. `coefficients` has shape
+    (components, predictors). Takes a `NormalInverseGamma` prior, which leaves the intercept free.
+    """
+
+    coefficients: ByColumn
+    intercept: PerComponent
+    variance: PerComponent
+    main: ClassVar[str] = "coefficients"
+    axes: ClassVar[tuple[str, ...]] = ("predictors",)
+    support: ClassVar[str] = "numbers small enough to square"
+
+    def __init__(
+        self,
+        coefficients: Any,
+        intercept: Any,
+        variance: Any,
+        *,
+        prior: Any = None,
+        missing: bool = False,
+        columns: Any = None,
+    ) -> None:
+        if missing:
+            raise ValueError(
+                "LinearRegression has no model of its predictors, so it cannot marginalise missing "
+                "ones. Fit a Gaussian with missing=True to all the columns, and `impute` y."
+            )
+        self.coefficients = arrays.as_parameter(coefficients, "coefficients")
+        shape, dtype = self.coefficients.shape, self.coefficients.dtype
+        self.intercept = arrays.broadcast_parameter(intercept, "intercept", shape[:-1], dtype)
+        self.variance = arrays.broadcast_parameter(variance, "variance", shape[:-1], dtype)
+        if prior is not None:
+            prior = require_prior(prior, NormalInverseGamma, "LinearRegression").spread(
+                dtype, mean=shape, strength=shape[:-1], shape=shape[:-1], scale=shape[:-1]
+            )
+        self._configure(prior, False, columns)
+
+    @classmethod
+    def template(cls, data: Any, size: int, **options: Any) -> Self:
+        table = _joined(data, None, "x")
+        if table.shape[1] < 2:
+            raise ValueError("LinearRegression needs (x, y), or a table with y as its last column.")
+        zeros = np.zeros((size, table.shape[1] - 1), arrays.float_type(table))
+        names = column_names(data[0]) if isinstance(data, tuple) else column_names(data)
+        names = (*names, "y") if names and isinstance(data, tuple) else names
+        return cls(zeros, 0.0, 1.0, columns=names, **options)
+
+    def read(self, data: Any, name: str) -> PyTree:
+        return _joined(data, self.columns, name)
+
+    def mean(self, x: Any) -> Float[Array, "rows components"]:
+        """Each component's line at the predictors `x`."""
+        table = read_table(x, self.columns and self.columns[:-1], "x")
+        table = arrays.to_device(table, self.coefficients.dtype)
+        return product("tp,kp->tk", table, self.coefficients) + self.intercept[None]
+
+    @property
+    def n_columns(self) -> int:
+        return self.dim + 1
+
+    @property
+    def parameter_counts(self) -> dict[str, int]:
+        return {"coefficients": self.dim, "intercept": 1, "variance": 1}
+
+    @property
+    def cost(self) -> int:
+        return (self.dim + 2) * (self.dim + 3) // 4
+
+    @property
+    def least_rows(self) -> int:
+        return self.dim + 2
+
+    def log_prob(self, row: Array) -> Float[Array, ""]:
+        return take(self, None).scores(row[None])[0, 0]
+
+    def kernel(self, log_weights: PerComponent) -> Kernel:
+        return RegressionKernel(self.coefficients, self.intercept, self.variance, log_weights)
+
+    def _posterior(self, evidence: Evidence) -> tuple[Moments, PerComponent]:
+        """Moments about the current line, and the rows that weigh on the variance."""
+        moments = evidence.statistics.from_line(self.coefficients, self.intercept).moments
+        if self.prior is None:
+            return moments, moments.count
+        scatter, count = self._prior_rows()
+        return replace(moments, scatter=moments.scatter + scatter), moments.count + count
+
+    def _prior_rows(self) -> tuple[Array, PerComponent]:
+        prior, dim = self.prior, self.dim
+        # As if each predictor had been seen alone, with its prior coefficient as the response.
+        units = linalg.diagonal_matrix(jnp.ones_like(prior.mean))
+        rows = jnp.concatenate([units, (prior.mean - self.coefficients)[..., None]], axis=-1)
+        scatter = prior.strength[:, None, None] * linalg.matmul(rows.mT, rows)
+        return scatter.at[:, dim, dim].add(2 * prior.scale), 2 * prior.shape + 2 + dim
+
+    def log_prior(self) -> PerComponent:
+        scatter, count = self._prior_rows()
+        return -(count * jnp.log(self.variance) + scatter[:, -1, -1] / self.variance) / 2
+
+    def _fall(self, new: Self, moments: Moments) -> tuple[PerComponent, PerComponent]:
+        """The sum of squared residuals now, and how much less it is for the line `new`."""
+        step, dim = new.coefficients - self.coefficients, self.dim
+        shift = new.intercept - self.intercept + jnp.sum(step * moments.mean[:, :dim], axis=1)
+        pull = 2 * moments.scatter[:, dim, :dim] - linalg.matvec(
+            moments.scatter[:, :dim, :dim], step
+        )
+        residual = moments.mean[:, dim]
+        return (
+            moments.scatter[:, dim, dim] + moments.count * residual**2,
+            jnp.sum(step * pull, axis=1) + moments.count * shift * (2 * residual - shift),
+        )
+
+    def m_step(self, evidence: Evidence) -> Self:
+        (moments, count), dim, survey = self._posterior(evidence), self.dim, evidence.survey
+        frozen = self.frozen or {}
+        # With the intercept frozen, the line turns about the origin rather than the mean.
+        pinned = moments.about(jnp.zeros_like(moments.mean))
+        scatter = choose(jnp.asarray(frozen.get("intercept", 0)) > 0, pinned, moments).scatter
+        gram = scatter[:, :dim, :dim]
+        # Damping only shortens the step, and keeps it finite along collinear predictors.
+        noise = survey.variance_floor(moments.mean)[:, :dim] * count[:, None]
+        damping = 16 * dim * epsilon(gram) * linalg.diagonal(gram) + 16 * noise
+        damping = jnp.where(
+            survey.constant[None, :dim] & (damping <= 32 * noise), 1e6 * noise, damping
+        )
+        _, whitener = linalg.factor(gram + linalg.diagonal_matrix(jax.lax.stop_gradient(damping)))
+        step = linalg.matvec(whitener.mT, linalg.matvec(whitener, scatter[:, dim, :dim]))
+        coefficients = self.unless_frozen("coefficients", self.coefficients + jnp.nan_to_num(step))
+        turn = jnp.sum((coefficients - self.coefficients) * moments.mean[:, :dim], axis=1)
+        intercept = self.unless_frozen("intercept", self.intercept + (moments.mean[:, dim] - turn))
+        line = replace(self, coefficients=coefficients, intercept=intercept)
+        squares, fall = self._fall(line, moments)
+        line = choose((fall >= 0) | evidence.smooth, line, self)
+        # The fall may cancel all the squares, and leave only their rounding.
+        left = jnp.maximum(squares - jnp.maximum(fall, 0), 256 * epsilon(fall) * squares)
+        return replace(line, variance=jnp.maximum(safe_divide(left, count), line._floor(survey)))
+
+    def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
+        moments, count = self._posterior(evidence)
+        old, new = self.variance, candidate.variance
+        squares, fall = self._fall(candidate, moments)
+        progress = count * log_gap(new, old) + fall / old
+        shortfall = (squares - fall - count * new) / new * ((new - old) / old)
+        return (progress + shortfall) / 2, (jnp.abs(progress) + jnp.abs(shortfall)) / 2
+
+    def _resolution(self, survey: Survey) -> PerComponent:
+        """How far rounding can move a residual."""
+        size = jnp.abs(survey.centre) + survey.reach
+        size = size[-1] + jnp.sum(jnp.abs(self.coefficients) * size[None, :-1], axis=1)
+        return jax.lax.stop_gradient(epsilon(size) * jnp.where(size > 0, size, 1))
+
+    def _floor(self, survey: Survey) -> PerComponent:
+        return jnp.maximum(2 * self._resolution(survey), 1e-15) ** 2
+
+    def coarseness(self, survey: Survey) -> PerComponent:
+        blur = self._resolution(survey) / jnp.sqrt(self.variance)
+        return blur / 16 + blur**2
+
+    def survey(self, rows: Rows | None) -> Survey | None:
+        return None if rows is None else Survey.of_rows(rows, full=True)
+
+    def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
+        return (self.variance <= 4 * self._floor(evidence.survey)).astype(jnp.int32), jnp.int32(0)
+
+    def whiten(self, change: Self, survey: Any) -> PyTree:
+        centre, root = survey.centre[None, :-1], survey.root[None, :-1, :-1]
+        level = change.intercept + jnp.sum(change.coefficients * centre, axis=1)
+        tilt, width = linalg.matvec(root.mT, change.coefficients), jnp.sqrt(self.variance)
+        return level / width, tilt / width[:, None], change.variance / self.variance / 2**0.5
+
+    def moved(self, change: Self, survey: Survey) -> Self:
+        moved = replace(
+            super().moved(change, survey), variance=grown(self.variance, change.variance)
+        )
+        return choose(self.variance > 4 * self._floor(survey), moved, self)
+
+    def faults(self) -> Faults:
+        return super().faults() | not_positive("variance", self.variance)
+
+    def supports(self, values: Array) -> Array:
+        return can_be_squared(values)
+
+    def around(self, centres: Points, rows: Rows) -> Self:
+        survey = Survey.of_rows(rows, full=False)
+        variance = jnp.maximum(survey.reach[-1] ** 2 / 4, self._floor(survey))
+        return replace(self, intercept=centres[:, -1], variance=variance)
+
+    def soften(self, statistics: Residuals, row_weight: Float[Array, ""]) -> Residuals:
+        moments = statistics.moments
+        extra = jnp.broadcast_to(row_weight * moments.pooled_variance, moments.mean.shape)
+        return replace(statistics, moments=moments.widened(extra))
+
+
+def _joined(data: Any, columns: Any, name: str) -> Any:
+    if not (isinstance(data, tuple) and len(data) == 2):
+        return read_table(data, columns, name)
+    x, y = read_table(data[0], columns and columns[:-1], "x"), read_table(data[1], None, "y")
+    if y.shape != (len(x), 1):
+        raise ValueError(f"y has shape {y.shape}, but needs one value for each of {len(x)} rows.")
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
+        return np.concatenate([x, y], axis=1)
+    return jnp.concatenate([arrays.to_device(a, arrays.float_type(x, y)) for a in (x, y)], axis=1)
+
+
+class RegressionKernel(Kernel):
+    coefficients: ByColumn
+    intercept: PerComponent
+    variance: PerComponent
+    log_weights: PerComponent
+
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.coefficients.shape[-1]
+        return (dim + 2) * (dim + 3) // 2, 4
+
+    def features(self, values: Array) -> tuple[Array, Array]:
+        centre = jax.lax.stop_gradient(values[0] + jnp.mean(values - values[:1], axis=0))
+        return centre, (values - centre[None]).T
+
+    def _residuals(self, features: tuple[Array, Array]) -> Scores:
+        centre, offsets = features
+        level = centre[-1] - self.intercept - jnp.sum(self.coefficients * centre[None, :-1], axis=1)
+        return level[:, None] + offsets[-1:] - product("kp,pt->kt", self.coefficients, offsets[:-1])
+
+    def scores(self, features: tuple[Array, Array]) -> Scores:
+        peak = self.log_weights + log_peak(self.variance[:, None] ** -0.5)
+        return peak[:, None] - self._residuals(features) ** 2 / (2 * self.variance[:, None])
+
+    def sums(self, features: tuple[Array, Array], responsibilities: Scores) -> Moments:
+        dim, residuals = self.coefficients.shape[1], self._residuals(features)
+        padded, pulls = with_ones(features[1][:-1]), responsibilities * residuals
+        first, second = pairs(dim, full=True)
+        # In the order of `pairs`, the products with the residual end each run.
+        is_residual = pairs(dim + 1, full=True)[1] == dim + 1
+        sums = jnp.concatenate(
+            [
+                inner_products(responsibilities, padded[first] * padded[second]),
+                inner_products(pulls, padded),
+                jnp.sum(pulls * residuals, axis=1, keepdims=True),
+            ],
+            axis=1,
+        )[:, np.argsort(np.argsort(is_residual, kind="stable"))]
+        return unpack(sums, dim + 1, full=True).shifted(features[0].at[-1].set(0)[None])
+
+    def statistics(self, sums: Moments) -> tuple[PerComponent, Residuals]:
+        return sums.count, Residuals(sums, self.coefficients, self.intercept)

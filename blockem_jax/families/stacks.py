@@ -1,0 +1,64 @@
+"""Several stacks of components side by side, as in any mixture."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from blockem_jax.families.base import Family
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.numerics.control import choose
+from blockem_jax.numerics.elementary import safe_log
+
+PerRow = Float[Array, " tile"]
+
+
+def split(values: Array, groups: Sequence[Family]) -> list[Array]:
+    """Cut an array with one leading entry for each component into one part for each stack."""
+    return jnp.split(values, np.cumsum([group.n_components for group in groups])[:-1])
+
+
+def fast_kernels(
+    weights: Sequence[PerComponent], groups: Sequence[Family], surveys: Sequence[PyTree]
+) -> list[Kernel]:
+    """The fastest kernel of each stack, or nothing if no stack has a fast one."""
+    logs = [safe_log(own) for own in weights]
+    fast = [g.fast_kernel(*own) for g, *own in zip(groups, logs, surveys, strict=True)]
+    if not any(fast):
+        return []
+    return [k or group.kernel(own) for k, group, own in zip(fast, groups, logs, strict=True)]
+
+
+def all_features(kernels: Sequence[Kernel], values: PyTree) -> list[PyTree]:
+    return [kernel.features(values) for kernel in kernels]
+
+
+def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, PerRow]:
+    """Responsibilities times `weights`, and the log normaliser: -inf for an impossible row."""
+    peak = jax.lax.stop_gradient(jnp.max(scores, axis=0))
+    possible = peak > jnp.finfo(scores.dtype).min / 4
+    masses = jnp.exp(scores - jnp.where(possible, peak, 0)[None])
+    total = jnp.where(possible, jnp.sum(masses, axis=0), 1)
+    return masses * (weights / total)[None], jnp.where(possible, peak + jnp.log(total), -jnp.inf)
+
+
+def accepts(groups: Sequence[Family], values: PyTree) -> PyTree:
+    """A cell needs one family that can score it. NaN needs them all, or it would spread."""
+
+    def together(cells: Array, *verdicts: Array) -> Array:
+        votes = jnp.stack(verdicts)
+        return jnp.where(jnp.isnan(cells), votes.all(axis=0), votes.any(axis=0))
+
+    verdicts = [group.accepts(values) for group in groups]
+    return verdicts[0] if len(groups) == 1 else jax.tree.map(together, values, *verdicts)
+
+
+def sample(groups: Sequence[Family], key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
+    drawn, first = None, 0
+    for group, own_key in zip(groups, jax.random.split(key, len(groups)), strict=True):
+        own = group.sample(own_key, jnp.clip(labels - first, 0, group.n_components - 1))
+        drawn = own if drawn is None else choose(labels >= first, own, drawn)
+        first += group.n_components
+    return drawn
