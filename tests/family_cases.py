@@ -171,7 +171,7 @@ class Gumbel(eqx.Module):
 
     def log_prob(self, row):
         z = (row[0] - self.location) * jnp.exp(-self.log_scale)
-        return -z - jnp.exp(-jnp.maximum(z, -30)) - self.log_scale
+        return -z - jnp.exp(-z) - self.log_scale
 
 
 def gumbel_rows(n_rows=3000):

@@ -94,6 +94,7 @@ def test_no_block_starves(skip):
 
 def test_audits_and_refreshes_keep_their_intervals():
     solver = bem.BlockEM(
+        1 / 8,
         schedule=Schedule(full_refresh_interval=10),
         safeguards=Safeguards(objective_audit_interval=4),
     )

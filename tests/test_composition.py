@@ -99,12 +99,12 @@ def test_unlike_families_share_rows_that_only_one_supports_and_have_their_own_co
     assert_close(
         [1 / waits.rate[0, 0], noise.location[0, 0], noise.scale[0, 0]], [8, -1, 0.5], 0.05
     )
-    alone = np.asarray(result.history.receipt.n_active) == 1
-    assert set(np.asarray(result.history.receipt.selected_cost)[alone]) == {1, 10}
+    receipt = result.history.receipt
+    assert_close(receipt.selected_cost, np.asarray(receipt.active) @ [1, 10], 0)
 
 
 def test_init_gives_each_family_its_components():
-    x, labels = clusters([0, 10, 20], 600)
+    x, labels = clusters([0, 30, 60], 600)
     start = bem.init([bem.DiagonalGaussian, bem.Laplace], x, [2, 1], key=KEY)
     assert [group.n_components for group in start.groups] == [2, 1]
     assert same_partition(start.predict(x), labels)

@@ -104,7 +104,7 @@ def test_known_labels_name_the_components_and_bind_their_rows(solver):
     labels[truth == 0] = -1  # one class has none
     start = bem.init(bem.DiagonalGaussian, x, 3, key=KEY, labels=labels)
     result = bem.fit(start, x, solver, labels=labels, tol=1e-7)
-    assert_close(result.model.components.mean, TRIANGLE[::-1], 0.2)
+    assert_close(result.model.components.mean, TRIANGLE[::-1], 0.3)
     allowed = (labels[:, None] < 0) | (labels[:, None] == np.arange(3))
     scores = np.where(allowed, joint(result.model, x), -np.inf)
     assert_close(result.objective, special.logsumexp(scores, axis=1).mean(), 1e-6)

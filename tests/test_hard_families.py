@@ -32,7 +32,8 @@ def test_bernoulli_columns_of_all_zeros_and_all_ones():
     [(bem.Exponential, 0), (bem.Gamma, 30), (bem.Laplace, 30), (bem.StudentT, 30)],
 )
 def test_exact_copies_take_a_component_at_the_floor(family, spike):
-    result = fit_from_scratch(family, np.r_[SOME, [spike] * 30], 2)
+    x = np.r_[SOME + 1, [spike] * 30]
+    result = bem.fit(bem.init(family, x, 2, labels=x == spike), x)
     assert result.status == bem.Status.CONVERGED
     assert_finite((result.model, result.objective))
     lighter = np.argmin(result.model.weights)

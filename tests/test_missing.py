@@ -61,7 +61,9 @@ def test_each_column_of_a_product_is_fitted_to_the_cells_that_it_has():
     means = {name: np.nanmean(x, axis=0) for name, x in data.items()}
     assert_close(parts["a"].rate[0], means["a"], 1e-5)
     assert_close(parts["b"].rate[0], 1 / means["b"], 1e-5)
-    assert_close(parts["c"].location[0], np.nanmedian(data["c"], axis=0), 1e-5)
+    assert_close(
+        parts["c"].scale[0], np.nanmean(abs(data["c"] - np.nanmedian(data["c"], 0)), 0), 1e-5
+    )
     assert_close(parts["d"].probabilities[0], means["d"] / means["d"].sum(), 1e-5)
     assert_close(parts["e"].mean[0], means["e"], 1e-5)
     assert_close(parts["f"].probability[0], means["f"] / 4, 1e-5)

@@ -115,11 +115,12 @@ def test_every_solver_climbs_the_log_posterior_and_leaves_padding_out(solver):
 def test_a_tied_covariance_has_its_prior_once():
     x, _ = clusters([[0, 0], [9, 9]], 20)
     start = bem.init(bem.Gaussian, x, 2, key=KEY, tied=True, prior=NIW)
-    parts = jax.device_get(bem.fit(start, x, bem.EM()).model.components)
-    means = parts.mean[np.argsort(parts.mean[:, 0])]
+    labels = np.arange(20) // 10
+    parts = jax.device_get(bem.fit(start, x, bem.EM(), labels=labels).model.components)
+    means = parts.mean
     offsets = x - np.repeat(means, 10, axis=0)
     scatter = offsets.T @ offsets + np.diag([1, 2]) + 2 * (means + 1).T @ (means + 1)
-    assert_close(parts.covariance[1], scatter / (20 + 4 + 2 + 1 + 2), 0.02)
+    assert_close(parts.covariance[1], scatter / (20 + 4 + 2 + 1 + 2), 1e-5)
 
 
 def test_priors_without_a_mode_or_of_the_wrong_kind_are_refused():

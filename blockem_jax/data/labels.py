@@ -22,7 +22,8 @@ def _read(values: Any, name: str, shape: tuple[int, ...], rows: Rows) -> Array:
 def _all_good(good: Bool[Array, " rows"], values: Array, name: str, rule: str) -> Bool[Array, ""]:
     if not is_traced(good) and not jnp.all(good):
         row = int(jnp.argmin(good))
-        raise ValueError(f"{name} has {values[row]} at row {row}. {rule}")
+        shown = ", ".join(f"{value:g}" for value in jnp.ravel(values[row]).tolist())
+        raise ValueError(f"{name} has {shown} at row {row}. {rule}")
     return jnp.all(good)
 
 

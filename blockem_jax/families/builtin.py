@@ -49,7 +49,7 @@ class TableFamily(Family):
         if len(shape) != 1 + len(self.axes):
             raise ValueError(
                 f"{type(self).__name__}.{self.main} must have shape (components, "
-                f"{', '.join(self.axes)}), but has {shape}. Keep the axis even for one column; for "
+                f"{', '.join(self.axes)}), but has {shape}. For one column use (components, 1); for "
                 "a batch of models use jax.vmap."
             )
         if self.columns is not None and len(self.columns) != self.n_columns:

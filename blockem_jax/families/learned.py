@@ -12,8 +12,8 @@ from blockem_jax.data.arrays import as_numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.families.base import Evidence, Family, Mask, numbers_by_field
 from blockem_jax.families.kernel import PerComponent, Scores
-from blockem_jax.numerics.control import choose, lane_max, pad_axes, replace
-from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
+from blockem_jax.numerics.control import choose, lane_max, pad_axes, replace, take
+from blockem_jax.numerics.elementary import epsilon, safe_divide
 
 # Enough to shorten a step a billionfold.
 _MOST_RETREATS = 15
@@ -114,7 +114,10 @@ class Learned(Family):
             return value, back(jnp.ones_like(value))[0]
 
         def of_tile(values: PyTree, shares: Scores) -> tuple[PerComponent, PyTree]:
-            return with_gradient(lambda family: weighted(shares, family.scores(values)).sum(1))
+            totals = with_gradient(
+                lambda family: jax.vmap(_total, (0, None, 0))(family, values, shares)
+            )
+            return choose(jnp.any(shares > 0, axis=1), totals, jax.tree.map(jnp.zeros_like, totals))
 
         totals = evidence.fold(of_tile)
         if self.has_prior:
@@ -204,6 +207,12 @@ class Learned(Family):
         return jax.tree.map(
             lambda leaf: as_numbers(leaf, name), data, is_leaf=lambda node: isinstance(node, list)
         )
+
+
+def _total(component: Learned, values: PyTree, shares: Float[Array, " tile"]) -> Float[Array, ""]:
+    # A row that the component all but rules out may overflow, and 0 times that gradient is NaN.
+    values = choose(shares > 0, values, take(values, jnp.argmax(shares)[None]))
+    return jnp.sum(shares * jax.vmap(component.log_prob)(values))
 
 
 def _stacked(modules: Sequence[Any]) -> Any:

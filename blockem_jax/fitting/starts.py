@@ -16,13 +16,13 @@ from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows, Summary
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
 from blockem_jax.families.base import Points
-from blockem_jax.families.kernel import Scores
 from blockem_jax.families.product import template_for
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import sweep
+from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.mixture_weights import full_update
 from blockem_jax.models.preparing import cast, prepare, refuse_model
 from blockem_jax.numerics.control import choose, held_constant, is_traced, replace, take
@@ -155,21 +155,26 @@ def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key
     weights = sample.dense_weights() / sample.summary.total_weight
     centre, variance = overall_moments(first.points(sample.values), weights, full=False)
     centred = jnp.nan_to_num(first.points(sample.values) - centre[None]).T
-    broad = partial(_around, template, sample, centre)
+    broad = partial(_around, template, sample)
     if method == "given":
         # Each pass is centred on the means of the one before, which recovers their digits.
-        model = broad(jnp.zeros((size, len(centre)), rows.dtype))
+        model = broad(jnp.tile(centre, (size, 1)))
         return _refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
 
     anchors = None if rows.labels is None else _label_means(template, rows, centre)
     if method == "random":
         index = jax.random.choice(centre_key, len(sample), (size,), replace=False, p=weights)
-        centres = centred.T[jnp.where(weights[index] > 0, index, jnp.argmax(weights))]
-        centres = kmeans.anchored(centres, anchors)
+        centres = first.points(
+            take(sample.values, jnp.where(weights[index] > 0, index, jnp.argmax(weights)))
+        )
+        centres = jnp.where(jnp.isnan(centres), centre[None], centres)
+        centres = kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
         model = broad(centres)
         if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
             return model
-        return _refine(model, sample, kmeans.nearest(centres, centred), np.ones(1, bool), True)[0]
+        return _refine(
+            model, sample, kmeans.nearest(centres - centre[None], centred), np.ones(1, bool), True
+        )[0]
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         scaling, key = choice
@@ -177,7 +182,9 @@ def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key
         fixed = None if anchors is None else anchors / scaling[None]
         centres = kmeans.kmeans(key, points, weights, size, fixed)
         labels, from_labels = kmeans.nearest(centres, points), np.arange(_TRIAL_ROUNDS) == 0
-        return _refine(broad(centres * scaling[None]), sample, labels, from_labels, soften=True)
+        return _refine(
+            broad(centre[None] + centres * scaling[None]), sample, labels, from_labels, soften=True
+        )
 
     scalings = _scalings(centred, variance, weights, size, first.shares_units)
     models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
@@ -196,15 +203,14 @@ def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike:
     return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
 
 
-def _around(template: Mixture, sample: Rows, centre: Array, offsets: Points) -> Mixture:
+def _around(template: Mixture, sample: Rows, centres: Points) -> Mixture:
     """Each stack around its centres, which are `points` of the first stack's kind."""
     first, groups = template.groups[0], []
-    for group, own in zip(template.groups, split(offsets, template.groups), strict=True):
-        centres = centre[None] + own
+    for group, own in zip(template.groups, split(centres, template.groups), strict=True):
         if group is not first:
-            rows = kmeans.nearest(jnp.nan_to_num(first.points(sample.values) - centre[None]), own.T)
-            centres = jnp.nan_to_num(take(group.points(sample.values), rows))
-        groups.append(group.overlaid(group.around(centres, sample)))
+            rows = kmeans.nearest(jnp.nan_to_num(first.points(sample.values)), own.T)
+            own = jnp.nan_to_num(take(group.points(sample.values), rows))
+        groups.append(group.overlaid(group.around(own, sample)))
     return template.rebuilt(template.weights, groups)
 
 
@@ -212,7 +218,8 @@ def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
     """Where the rows of each known label lie, less `centre`; NaN for a label that has none."""
 
     def totals(tile: Tile) -> TileOutput:
-        members = _shares(tile.labels, tile.weights, template.n_components)
+        members = jax.nn.one_hot(tile.labels, template.n_components, dtype=rows.dtype, axis=0)
+        members *= tile.weights[None]
         offsets = jnp.nan_to_num(template.groups[0].points(tile.values) - centre[None])
         return TileOutput((product("kt,tp->kp", members, offsets), jnp.sum(members, axis=1)))
 
@@ -238,36 +245,32 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     return Rows(values, None, summary, labels)
 
 
-def _shares(given: Any, weights: Array, size: int) -> Scores:
-    """Weighted responsibilities for a tile, from its labels or its rows of responsibilities."""
-    members = (
-        given.T if given.ndim == 2 else jax.nn.one_hot(given, size, dtype=weights.dtype, axis=0)
-    )
-    return members * weights[None]
-
-
 def _refine(
     model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, soften: bool = False
 ) -> tuple[Mixture, Array]:
-    """One EM round for each entry of `use_given`, on the `given` assignments where it holds."""
+    """One EM round for each entry of `use_given`, on the `given` assignments where it holds.
+
+    Those are labels, or rows of responsibilities, which then serve in every round.
+    """
+    shares = given if given.ndim == 2 else None
 
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
-        def assign(tile: Tile, shares: Scores) -> Scores:
-            known = True if tile.beside.ndim == 2 else (tile.beside >= 0)[None]
-            return jnp.where(
-                from_given & known, _shares(tile.beside, tile.weights, len(shares)), shares
-            )
-
-        seen, _ = sweep(model.weights, model.groups, rows, assign=assign, beside=given)
+        own = rows
+        if shares is None:
+            own = replace(rows, labels=jnp.where(from_given, given, -1))
+            if rows.labels is not None:
+                own = replace(rows, labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
+        seen, _ = sweep(model.weights, model.groups, own, given=shares)
         statistics = seen.statistics
         if soften:
             pairs = zip(model.groups, statistics.groups, strict=True)
-            softened = tuple(group.soften(own, rows.summary.mean_weight) for group, own in pairs)
+            softened = tuple(group.soften(sums, rows.summary.mean_weight) for group, sums in pairs)
             statistics = statistics._replace(groups=softened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.
         counts = jnp.where(statistics.counts == 0, rows.summary.lightest, statistics.counts)
         weights = full_update(counts) + 0 * counts  # NaN assignments must show
-        return replace(model.m_step(statistics, rows), weights=weights), seen.log_likelihood
+        stepped = Update(model, statistics, own, given=shares).maximise()
+        return replace(stepped, weights=weights), seen.log_likelihood
 
     model, objectives = jax.lax.scan(em_round, model, jnp.asarray(use_given))
     return model, objectives[-1]

@@ -36,7 +36,7 @@ _WEIGHT_SUM_TOLERANCE = 1e-3
 # Keeps the past steps of a vanishing component from dwarfing all others in `whiten`.
 _NEGLIGIBLE_WEIGHT = 1e-6
 # A window needs this many times the rows that determine a component, or its noise can lose it.
-_WINDOW_MARGIN = 8
+_WINDOW_MARGIN = 16
 # An outcome that a window misses must stay possible in the next block.
 _HEDGE_ROWS = 0.5
 

@@ -108,12 +108,11 @@ def sweep(
     groups: Sequence[Family],
     rows: Rows,
     keep_normaliser: bool = False,
-    assign: Callable[[Tile, Scores], Scores] | None = None,
-    beside: PyTree = None,
+    given: Float[Array, "rows components"] | None = None,
 ) -> tuple[Expectation, Float[Array, " rows"] | None]:
     """One pass over the rows, and each row's log normaliser if asked for.
 
-    `assign` may replace the weighted responsibilities, using the row-aligned arrays `beside`.
+    Responsibilities that are `given` replace the model's own.
     """
 
     def run(kernels: list[Kernel]) -> tuple[Expectation, Array | None]:
@@ -122,14 +121,14 @@ def sweep(
             shares, normaliser = normalise(
                 scores_from(kernels, features, tile.labels), tile.weights
             )
-            if assign is not None:
-                shares = assign(tile, shares)
+            if given is not None:
+                shares = tile.beside.T * tile.weights[None]
             sums = tile_sums(kernels, groups, features, shares)
             total = jnp.sum(weighted(tile.weights, normaliser))
             return TileOutput((sums, total), normaliser if keep_normaliser else None)
 
         width = pass_width(kernels, [group.n_components for group in groups])
-        (sums, total), normaliser = scan_tiles(body, rows, width, beside)
+        (sums, total), normaliser = scan_tiles(body, rows, width, given)
         rounding = pass_rounding(weights, groups, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 

@@ -53,6 +53,7 @@ class Update(NamedTuple):
     active: Mask | None = None
     # Each row's log-likelihood, if known: it spares scoring the inactive components.
     normaliser: Float[Array, " rows"] | None = None
+    given: Float[Array, "rows components"] | None = None  # in place of the responsibilities
     smooth: bool = False  # see `Evidence`
 
     def evidence(self, number: int, index: Any = slice(None)) -> Evidence:
@@ -68,20 +69,23 @@ class Update(NamedTuple):
                 own = split(model.weights, groups)[number][index]
                 kernels, sizes = [take(groups[number], index).kernel(safe_log(own))], [len(own)]
 
-            def tile_total(tile: Tile) -> TileOutput:
-                if self.normaliser is None:
-                    scores = all_scores(kernels, tile.values, tile.labels)
-                    shares = split(normalise(scores, tile.weights)[0], groups)[number][index]
-                else:
+            def shares_in(tile: Tile) -> Scores:
+                normaliser, given = tile.beside
+                if normaliser is not None:
                     numbers = split(jnp.arange(model.n_components, dtype=jnp.int32), groups)[number]
                     scores = given_labels(
                         all_scores(kernels, tile.values), numbers[index], tile.labels
                     )
-                    shares = weighted(tile.weights[None], jnp.exp(scores - tile.beside[None]))
-                return TileOutput(body(tile.values, shares))
+                    return weighted(tile.weights[None], jnp.exp(scores - normaliser[None]))
+                if given is None:
+                    given = normalise(all_scores(kernels, tile.values, tile.labels))[0].T
+                return split(given.T, groups)[number][index] * tile.weights[None]
 
             return scan_tiles(
-                tile_total, rows, 2 * pass_width(kernels, sizes), self.normaliser
+                lambda tile: TileOutput(body(tile.values, shares_in(tile))),
+                rows,
+                2 * pass_width(kernels, sizes),
+                (self.normaliser, self.given),
             ).total
 
         return Evidence(

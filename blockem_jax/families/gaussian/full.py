@@ -227,6 +227,8 @@ class Gaussian(AbstractGaussian):
             jnp.sum(linalg.matmul(whitener, unfitted) * whitener, axis=2)
             for whitener in (old_whitener, new_whitener)
         )
+        # Rounding can leave the scatter negative in a flat direction, which is not a gain.
+        after = jnp.maximum(after, -1)
         shortfall = jnp.sum(before - after, axis=1)
         # In a filled direction this is the rounding of the filling, which is not progress.
         conditioning = candidate.column_variance * jnp.sum(new_whitener**2, axis=1)
