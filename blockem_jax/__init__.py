@@ -5,6 +5,7 @@ labels = bem.fit(start, x).model.predict(x)
 """
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.data.tiles import fold
 from blockem_jax.families.base import Evidence, Family
 from blockem_jax.families.discrete.binary import Bernoulli, Binomial
@@ -34,6 +35,8 @@ from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.starts import init
 from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
 from blockem_jax.fitting.steps import e_step, m_step
+from blockem_jax.io.checkpoints import Checkpoint
+from blockem_jax.io.files import load, save
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.preparing import prepare
@@ -44,6 +47,7 @@ from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
 from blockem_jax.solvers.block.policies import Bandit, DesignModel
 from blockem_jax.solvers.block.solver import BlockEM
 from blockem_jax.solvers.em import EM
+from blockem_jax.solvers.online import OnlineEM
 from blockem_jax.solvers.squarem import Squarem
 from blockem_jax.solvers.window import WindowEM
 
@@ -56,6 +60,8 @@ __all__ = [
     "Binomial",
     "BlockEM",
     "Categorical",
+    "Checkpoint",
+    "Chunk",
     "ConvergenceWarning",
     "DesignModel",
     "DiagonalGaussian",
@@ -77,6 +83,7 @@ __all__ = [
     "Multinomial",
     "NormalInverseGamma",
     "NormalInverseWishart",
+    "OnlineEM",
     "Poisson",
     "Population",
     "Product",
@@ -89,6 +96,7 @@ __all__ = [
     "Squarem",
     "Statistics",
     "Status",
+    "Stream",
     "StudentT",
     "Verdict",
     "WindowEM",
@@ -99,7 +107,9 @@ __all__ = [
     "fold",
     "init",
     "iterates",
+    "load",
     "m_step",
     "prepare",
+    "save",
     "window_average",
 ]

@@ -1,5 +1,9 @@
 """Data, and answers worked out without the library."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -114,3 +118,16 @@ def fit_from_scratch(family, x, size, solver=None, key=KEY, **options):
 def failing_fit(*arguments, match=None, **options):
     with pytest.warns(bem.ConvergenceWarning, match=match):
         return bem.fit(*arguments, **options)
+
+
+def launch(module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    root = Path(__file__).parent.parent
+    return subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    """What the process printed, once it has ended well."""
+    output, _ = process.communicate(timeout=400)
+    assert process.returncode == 0
+    return output

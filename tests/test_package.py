@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting"]
+LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "io"]
 
 
 def test_imports_point_only_downwards():

@@ -50,11 +50,19 @@ def float_type(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
-def to_device(values: AnyArray, dtype: np.dtype) -> Array:
+def as_type(values: AnyArray, dtype: Any) -> AnyArray:
     if isinstance(values, jax.Array):
         return values if values.dtype == dtype and not values.weak_type else values.astype(dtype)
     with np.errstate(over="ignore"):  # an overflow becomes inf, which the row checks name
-        return jax.device_put(np.asarray(values, dtype, order="C"))
+        return np.asarray(values, dtype, order="C")
+
+
+def on_device(values: AnyArray) -> Array:
+    return values if isinstance(values, jax.Array) else jax.device_put(values)
+
+
+def to_device(values: AnyArray, dtype: Any) -> Array:
+    return on_device(as_type(values, dtype))
 
 
 def as_parameter(values: Any, name: str) -> Float[Array, "..."]:
@@ -87,7 +95,7 @@ def as_table(values: Any, name: str) -> AnyArray:
     return table
 
 
-def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype) -> Float[Array, " rows"] | None:
+def read_weights(sample_weight: Any, n_rows: int) -> AnyArray | None:
     if sample_weight is None:
         return None
     weights = as_numbers(sample_weight, "sample_weight")
@@ -96,7 +104,7 @@ def as_weights(sample_weight: Any, n_rows: int, dtype: np.dtype) -> Float[Array,
             f"sample_weight has shape {weights.shape}, but the data has {n_rows} rows. "
             "Give one weight for each row."
         )
-    return to_device(weights, dtype)
+    return weights
 
 
 def _loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
@@ -143,7 +151,7 @@ def refuse_rounded_clusters(
             )
 
 
-def integers_to_device(values: AnyArray, name: str) -> Array:
+def as_integers(values: AnyArray, name: str) -> AnyArray:
     """Integers or booleans as they are, unless JAX would wrap them round."""
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     if dtype != values.dtype and not np.array_equal(values, values.astype(dtype)):
@@ -151,4 +159,4 @@ def integers_to_device(values: AnyArray, name: str) -> Array:
             f"{name} has integers too large for {dtype}. Subtract an offset, or turn on 64-bit "
             "types with jax.config.update('jax_enable_x64', True)."
         )
-    return jnp.asarray(values, dtype)
+    return as_type(values, dtype)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from blockem_jax.data.feeds import Cut
 from blockem_jax.data.rows import Rows
-from blockem_jax.numerics.control import is_traced, zeros_from
-from blockem_jax.numerics.merging import merge
+from blockem_jax.data.tiles import merge_range
+from blockem_jax.numerics.control import is_traced, replace
 
 T = TypeVar("T")
 
@@ -100,8 +101,33 @@ class ListedBlocks(Blocks):
         def piece(count: Array) -> T:
             return body(self._run(rows, first + count * usual, usual, end))
 
-        blank = zeros_from(jax.eval_shape(piece, first))
-        pieces = (end - first + usual - 1) // usual
-        return jax.lax.fori_loop(
-            jnp.int32(0), pieces, lambda n, total: merge(total, piece(n)), blank
-        )
+        return merge_range(piece, jnp.int32(0), (end - first + usual - 1) // usual)
+
+
+class ShardedBlocks(Blocks):
+    """Each device cuts its own rows, so that every block has a part on all of them."""
+
+    local: Blocks
+
+    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
+        def cut(own: Rows, _: None) -> tuple[Any, Any, Any]:
+            block = self.local.block(own, number)
+            return block.values, block.weights, block.labels
+
+        values, weights, labels = rows.on_each_shard(cut)
+        return replace(rows, values=values, weights=weights, labels=labels)
+
+
+class FedBlocks(Blocks):
+    """Runs of a stream's pieces. They must be visited in order."""
+
+    cut: Cut = eqx.field(static=True)
+    n_blocks: int = eqx.field(static=True)
+
+    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
+        assert self.cut.n_pieces == self.n_blocks
+        return rows.feed.piece(rows, self.cut, number)
+
+    def fold(self, body: Callable[[Rows], T], rows: Rows, number: Int[Array, ""]) -> T:
+        each = self.cut.n_pieces // self.n_blocks
+        return merge_range(lambda n: body(rows.feed.piece(rows, self.cut, n)), number * each, each)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import choose, zeros_from
-from blockem_jax.numerics.merging import merge
+from blockem_jax.numerics.control import choose, take, zeros_from
+from blockem_jax.numerics.merging import merge, merge_stacked
 
 T = TypeVar("T")
 
@@ -56,6 +56,23 @@ def scan_tiles(
     beside: PyTree = None,
 ) -> TileOutput:
     """Run `body` on every tile of `rows`, and of the row-aligned arrays `beside`."""
+    if rows.feed is not None:
+        cut = rows.feed.cut()
+
+        def of_piece(number: Array) -> PyTree:
+            return scan_tiles(body, rows.feed.piece(rows, cut, number), width, beside).total
+
+        return TileOutput(merge_range(of_piece, jnp.int32(0), cut.n_pieces))
+    if rows.split is not None:
+
+        def of_shard(own: Rows, aligned: PyTree) -> TileOutput:
+            output = scan_tiles(body, own, width, aligned)
+            return output._replace(total=take(output.total, None))
+
+        totals, per_row = rows.on_each_shard(of_shard, beside)
+        return TileOutput(
+            None if totals is None else merge_stacked(rows.everywhere(totals)), per_row
+        )
     runs, per_run, size = Layout.of(rows, width)
 
     def visit(first: Array) -> TileOutput:
@@ -97,6 +114,19 @@ def scan_tiles(
     )
     firsts = size * jnp.arange(runs * per_run, dtype=jnp.int32).reshape(runs, per_run)
     return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank), firsts)[0]
+
+
+def merge_range(part: Callable[[Array], T], first: Array, count: Any) -> T:
+    """Merge `part(n)` for `count` numbers from `first`, in order."""
+    part = jax.jit(part)  # one trace then serves both the shapes and the loop
+    blank, end = zeros_from(jax.eval_shape(part, first)), first + count
+
+    def next_run(run: Array, total: T) -> T:
+        start = first + run * _SHORTEST_RUN
+        stop = jnp.minimum(start + _SHORTEST_RUN, end)
+        return merge(total, jax.lax.fori_loop(start, stop, lambda n, t: merge(t, part(n)), blank))
+
+    return jax.lax.fori_loop(jnp.int32(0), -((first - end) // _SHORTEST_RUN), next_run, blank)
 
 
 def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Rows, width: int = 64) -> T:

@@ -49,8 +49,8 @@ class TableFamily(Family):
         if len(shape) != 1 + len(self.axes):
             raise ValueError(
                 f"{type(self).__name__}.{self.main} must have shape (components, "
-                f"{', '.join(self.axes)}), but has {shape}. For one column use (components, 1); for "
-                "a batch of models use jax.vmap."
+                f"{', '.join(self.axes)}), but has {shape}. For one column use "
+                "(components, 1); for a batch of models use jax.vmap."
             )
         if self.columns is not None and len(self.columns) != self.n_columns:
             raise ValueError(f"columns has {len(self.columns)} names for {self.n_columns} columns.")

@@ -8,7 +8,7 @@ from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.fitting.gradients import with_gradients
-from blockem_jax.fitting.host import Callback, burst, host_loop, warn_unless_converged
+from blockem_jax.fitting.host import Callback, Journal, burst, host_loop, warn_unless_converged
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import Run, begin, compiled_loop
 from blockem_jax.fitting.status import Status
@@ -22,7 +22,7 @@ from blockem_jax.fitting.task import (
     refuse_rounded_fit,
 )
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, refuse_model
+from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
@@ -42,6 +42,7 @@ def fit(
     patience: int | None = PATIENCE,
     callback: Callback | None = None,
     progress: bool | None = None,
+    checkpoint: Journal | None = None,
 ) -> Result:
     """Fit `model` to `data`. It works the same under `jit`, `vmap`, `scan` and `grad`.
 
@@ -54,19 +55,22 @@ def fit(
       fit stops and returns the model that scored best. None for `patience` only records scores.
     - `callback(round)` is called after each round, and stops the fit by returning True.
     - `progress` forces the progress bar on or off.
+    - `checkpoint` is a `Checkpoint`, to which the fit is saved and from which it resumes.
 
     Outside a JAX transform, bad input raises, a fit that does not converge warns, and Ctrl-C
     returns the last good model. Inside one, the status alone says what happened.
     """
     began = time.perf_counter()
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
+    if not isinstance(checkpoint, Journal | None):
+        raise TypeError(f"checkpoint must be a Checkpoint(path), not {checkpoint!r}.")
     task = read_task(model, data, solver, sample_weight, tol, validation, patience, labels)
     fixed = held_constant(task)
     run = set_out(fixed, held_constant(model), key)
     if is_traced((run, task, model)):
-        refuse_host_options(callback, progress)
+        refuse_host_options(task, callback, progress, checkpoint)
         return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task, model)
-    result = host_loop(task, run, max_rounds, callback, progress, began)
+    result = host_loop(task, run, max_rounds, callback, progress, began, checkpoint)
     refuse_rounded_fit(result.model, data, task.rows)
     warn_unless_converged(result, task)
     return result
@@ -93,6 +97,7 @@ def iterates(
         yield run.state.model
         while run.going:
             run, history = burst(task, run, 1)
+            task.checked(run, run.state.model)
             if history.accepted[0]:
                 yield run.state.model
         return Status(int(run.status))
@@ -105,4 +110,4 @@ def set_out(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
     run = begin(task, model, as_key(key))
     if not is_traced(run.status) and int(run.status) == Status.INVALID_INPUT:
         refuse_model(model)
-    return run
+    return run if is_traced(run) else task.checked(run, model)

@@ -19,7 +19,7 @@ from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.status import Status, has_failed
 from blockem_jax.fitting.task import Task
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast
+from blockem_jax.models.checking import cast
 from blockem_jax.numerics.control import held_constant, replace
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.solvers.base import Flag

@@ -1,5 +1,6 @@
 """The host loop: warnings, the progress bar, callbacks and Ctrl-C."""
 
+import abc
 import sys
 import time
 import warnings
@@ -33,6 +34,17 @@ class Round(NamedTuple):
 
 
 Callback = Callable[[Round], Any]
+Progress = tuple[Run, list[History]]
+
+
+class Journal(abc.ABC):
+    """Keeps a fit's progress beyond the life of its process."""
+
+    @abc.abstractmethod
+    def resume(self, task: Task, fresh: Progress) -> Progress: ...
+
+    @abc.abstractmethod
+    def record(self, progress: Progress, force: bool = False) -> None: ...
 
 
 def progress_bar(progress: bool | None, total: int, unit: str) -> tqdm:
@@ -64,35 +76,42 @@ def host_loop(
     callback: Callback | None,
     progress: bool | None,
     began: float,
+    journal: Journal | None = None,
 ) -> Result:
-    # One name for both, so that Ctrl-C cannot land between their updates.
     first, nothing = burst(task, run, 0)
-    latest = (first, [nothing])
-    done, size, interrupted = 0, 1, False
+    latest = (first, [nothing]) if journal is None else journal.resume(task, (first, [nothing]))
+    done, size, interrupted = int(latest[0].rounds), 1, False
     with progress_bar(progress, max_rounds, "round") as bar:
+        bar.update(done)
         try:
             while (
                 done < max_rounds and int(latest[0].status) == Status.MAX_ROUNDS and not interrupted
             ):
                 started = time.perf_counter()
                 run, history = burst(task, latest[0], min(size, max_rounds - done))
-                latest = (run, [*latest[1], history])
+                # One name for both, so that Ctrl-C cannot land between their updates.
+                latest = task.checked((run, [*latest[1], history]), run.state.model)
                 now, ran = time.perf_counter(), len(history.verdict)
                 done += ran
                 objective = float(history.objective[-1])
                 bar.set_postfix_str(f"objective {objective:.7g}", refresh=False)
                 bar.update(ran)
-                if callback is None:
-                    size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
-                else:
+                if journal is not None:
+                    journal.record(latest)
+                if callback is not None:
                     verdict = Verdict(int(history.verdict[-1]))
                     answer = callback(Round(done, run.state.model, objective, verdict, now - began))
                     interrupted = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
+                elif jax.process_count() == 1:  # processes must agree, so they cannot go by a clock
+                    size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
         except KeyboardInterrupt:
             interrupted = True
+        finally:
+            if journal is not None:
+                journal.record(latest, force=True)
     run, pieces = latest
     history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
-    result = conclude(task, run, history)
+    result = task.checked(conclude(task, run, history), run.state.model)
     status = Status(int(result.status))
     if interrupted and status == Status.MAX_ROUNDS:
         status = Status.INTERRUPTED
@@ -106,7 +125,7 @@ def warn_unless_converged(result: Result, task: Task) -> None:
     if status in (Status.CONVERGED, Status.STOPPED_EARLY) or as_asked:
         return
     message = f"The fit stopped with {status} after {int(result.rounds)} rounds. {status.message}"
-    if status == Status.INVALID_MARGINAL:
+    if status == Status.INVALID_MARGINAL and rows.feed is None and jax.process_count() == 1:
         scores = np.asarray(jax.jit(type(result.model).row_log_probs)(result.model, rows))
         impossible = ~np.isfinite(scores) & (np.asarray(rows.dense_weights()) > 0)
         if impossible.any():

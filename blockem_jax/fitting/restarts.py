@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.shards import Split
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, host_loop, progress_bar, warn_unless_converged
 from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
@@ -30,7 +31,8 @@ from blockem_jax.fitting.task import (
     require_model,
 )
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, prepare, refuse_model
+from blockem_jax.models.checking import cast, refuse_model
+from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.solvers.base import Solver
@@ -59,6 +61,7 @@ def fit_restarts(
     keep_fraction: float = 0.25,
     callback: Callback | None = None,
     progress: bool | None = None,
+    mesh: Any = None,
     **init_options: Any,
 ) -> Result:
     """The `best` of `n_restarts` fits, run in batches so that memory stays bounded.
@@ -67,8 +70,8 @@ def fit_restarts(
 
     Restart i uses key i of `jax.random.split(key, n_restarts)`. In place of a family, give any
     traceable function from such a key to a start. With `screen_rounds`, every restart gets that
-    many rounds, and only the best `keep_fraction` of them are fitted in full. The other options
-    are those of `fit` and `init`.
+    many rounds, and only the best `keep_fraction` of them are fitted in full. A `mesh` spreads the
+    restarts over its devices. The other options are those of `fit` and `init`.
     """
     began = time.perf_counter()
     keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
@@ -81,22 +84,30 @@ def fit_restarts(
     if screen_rounds is not None:
         screen_rounds = min(as_count(screen_rounds, "screen_rounds"), max_rounds)
         n_kept = math.ceil(n_kept * as_real(keep_fraction, "keep_fraction", high=1, open_low=True))
-    lanes = 1 if callback is not None or task.solver.is_eager else _lanes(template, task, n_kept)
+    split = None if mesh is None else Split.over(mesh)
+    singly = callback is not None or task.solver.is_eager or rows.feed is not None
+    if split is not None and (singly or rows.split is not None):
+        raise ValueError(
+            "A mesh spreads restarts over its devices, each with all the rows. That rules out "
+            "streams, sharded rows, callbacks and timing."
+        )
+    lanes = 1 if singly else _lanes(template, task, n_kept, split)
     traced = is_traced((keys, moving, template))
 
     def together(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
         starts = cast(held_constant(jax.vmap(make_start)(keys)), task.rows.dtype)
-        result, marks = _fit_batch(task, starts, keys, n_rounds, max_rounds)
+        result, marks = _fit_batch(task, starts, keys, n_rounds, max_rounds, split)
         return result if traced else as_on_host(result), marks
 
     def alone(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
-        run = begin(task, cast(make_start(keys[0]), task.rows.dtype), keys[0])
+        start = cast(make_start(keys[0]), task.rows.dtype)
+        run = task.checked(begin(task, start, keys[0]), start)
         result = host_loop(task, run, n_rounds, callback, False, began)
         return result, Marks.of(result)
 
     run_all: RunAll
     if traced:
-        refuse_host_options(callback, progress)
+        refuse_host_options(task, callback, progress)
         run_all = partial(_compiled_batches, together, lanes)
     else:
         run_all = partial(_host_batches, alone if lanes == 1 else together, lanes, progress)
@@ -136,11 +147,13 @@ def _starts(
     return starter.start, starter.template, starter.rows
 
 
-def _lanes(model: LatentModel, task: Task, n_restarts: int) -> int:
+def _lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | None) -> int:
     """How many restarts to run at once, in batches of even size."""
     numbers = 3 * model.least_data * len(task.rows) + 32 * count_parameters(model)
     most = hardware.lanes_at_once(numbers * task.rows.dtype.itemsize)
-    return -(-n_restarts // -(-n_restarts // most))
+    devices = 1 if split is None else split.n_shards
+    each = -(-n_restarts // devices)
+    return devices * -(-each // -(-each // most))
 
 
 def _in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
@@ -148,13 +161,22 @@ def _in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
     return keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
 
 
-@partial(jax.jit, static_argnames="capacity")
+@partial(jax.jit, static_argnames=("capacity", "split"))
 def _fit_batch(
-    task: Task, starts: LatentModel, keys: PRNGKeyArray, n_rounds: ArrayLike, capacity: int
+    task: Task,
+    starts: LatentModel,
+    keys: PRNGKeyArray,
+    n_rounds: ArrayLike,
+    capacity: int,
+    split: Split | None,
 ) -> tuple[Result, Marks]:
-    results = jax.vmap(
+    lanes = jax.vmap(
         lambda start, key: compiled_loop(task, begin(task, start, key), n_rounds, capacity)
-    )(starts, keys)
+    )
+    if split is None:
+        results = lanes(starts, keys)
+    else:
+        results = split.everywhere(split.on_each(lanes, starts, keys))
     return pick(results), Marks.of(results)
 
 

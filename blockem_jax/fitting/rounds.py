@@ -14,9 +14,10 @@ from blockem_jax.fitting.status import Status, Verdict, is_accepted
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import HeldOut, Watch
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import is_sound
+from blockem_jax.models.checking import is_sound
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
 from blockem_jax.solvers.base import Flag, Report, State
+from blockem_jax.solvers.em import report_on
 
 
 class Run(NamedTuple):
@@ -125,12 +126,20 @@ def _exact_state(model: LatentModel, rows: Rows) -> State:
 
 @jax.jit
 def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
-    is_latest = run.status != Status.STOPPED_EARLY
+    is_latest, astray = run.status != Status.STOPPED_EARLY, jnp.array(False)
+    if (allowed := task.solver.allowed_gain(exact.model, task.rows)) is not None:
+        gain = report_on(exact.model.m_step(exact.statistics, task.rows), exact, task.rows).q_gain
+        # Windows that score their rows above the whole model have followed the order of the file.
+        allowed = jnp.where(run.state.objective > exact.objective, 0, allowed)
+        astray = (run.status == Status.CONVERGED) & (
+            gain > allowed + 10 * task.tol + exact.rounding
+        )
     return gate.first_true(
         [
             (run.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
             (is_latest & run.audit.fails(exact, task.solver.limits), Status.AUDIT_FAILED),
             (~jnp.isfinite(exact.objective), Status.INVALID_MARGINAL),
+            (astray, Status.NOT_STATIONARY),
         ],
         run.status,
     )

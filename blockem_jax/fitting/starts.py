@@ -14,17 +14,19 @@ from blockem_jax.data.arrays import float_type
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows, Summary
+from blockem_jax.data.streams import as_stream
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
 from blockem_jax.families.base import Points
 from blockem_jax.families.product import template_for
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
+from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import sweep
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.mixture_weights import full_update
-from blockem_jax.models.preparing import cast, prepare, refuse_model
+from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import choose, held_constant, is_traced, replace, take
 from blockem_jax.numerics.hardware import product
 
@@ -116,13 +118,22 @@ class Starter(eqx.Module):
         return cls(cast(template, rows.dtype), rows, responsibilities, method)
 
     def start(self, key: PRNGKeyArray) -> Mixture:
-        model = _start(self, key)
+        model = _start(replace(self, rows=_in_memory(self.rows)), key)
         refuse_model(model)
         return model
 
 
+def _in_memory(rows: Rows) -> Rows:
+    """A stream's sample stands for all of it."""
+    if rows.feed is None:
+        return rows
+    summary = replace(Summary.of(rows.values, rows.weights, rows.dtype), survey=rows.summary.survey)
+    return replace(rows, summary=summary, feed=None)
+
+
 def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) -> Mixture:
-    data = x.values if isinstance(x, Rows) else x
+    stream = as_stream(x)
+    data = x.values if isinstance(x, Rows) else stream.peek() if stream else x
     is_several = isinstance(n_components, list | tuple)
     if is_several and not (isinstance(family, list | tuple) and len(family) == len(n_components)):
         raise ValueError(f"n_components is {n_components}, so family must be a list as long.")
@@ -145,7 +156,7 @@ def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
         found = found + (given - jax.lax.stop_gradient(given))
         return jnp.where(fixed.rows.summary.valid, found, jnp.nan)
 
-    return jax.tree.map(linked, model, starter.template)
+    return fixed.rows.everywhere(jax.tree.map(linked, model, starter.template))
 
 
 def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
@@ -230,6 +241,7 @@ def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
 def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     """All the rows if they are few; else one from each of `most` strata of equal weight."""
     if len(rows) <= most:
+        rows = rows.thinned(most)
         if rows.weights is None:
             return rows
         stand_in = take(rows.summary.stand_in, None)
@@ -240,7 +252,8 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
         index = jnp.minimum((positions * len(rows)).astype(jnp.int32), len(rows) - 1)
     else:
         index = kmeans.draw(rows.weights, positions)
-    values, labels = take((rows.values, rows.labels), index)
+    drawn = rows.gathered(index)
+    values, labels = drawn.values, drawn.labels
     summary = replace(Summary.of(values, None, rows.dtype), survey=rows.summary.survey)
     return Rows(values, None, summary, labels)
 

@@ -19,6 +19,7 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 7
     INTERRUPTED = 8
     STOPPED_EARLY = 9
+    NOT_STATIONARY = 10
 
     def __str__(self) -> str:
         return self.name
@@ -63,12 +64,17 @@ _MESSAGES = {
         "The validation score stopped rising, so the model that scored best is returned. Raise "
         "patience to go further."
     ),
+    Status.NOT_STATIONARY: (
+        "windowEM settled, but far from a fixed point of full EM, most likely because the rows are "
+        "sorted. Shuffle them, or use window=n_blocks or the default solver."
+    ),
 }
 
 
 def has_failed(status: ArrayLike) -> Bool[Array, "..."]:
     """Running out of rounds or being stopped is not a failure."""
-    usable = (Status.CONVERGED, Status.MAX_ROUNDS, Status.INTERRUPTED, Status.STOPPED_EARLY)
+    stopped = (Status.MAX_ROUNDS, Status.INTERRUPTED, Status.STOPPED_EARLY, Status.NOT_STATIONARY)
+    usable = (Status.CONVERGED, *stopped)
     return ~jnp.isin(jnp.asarray(status, jnp.int32), jnp.array(usable, jnp.int32))
 
 

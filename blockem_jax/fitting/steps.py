@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.preparing import cast, prepare, refuse_model
+from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import replace
 
 Model = TypeVar("Model", bound=LatentModel)
@@ -21,7 +23,7 @@ def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple
     rows = prepare(model, data, sample_weight)
     model = cast(model, rows.dtype)
     refuse_model(model)
-    return _e_step(model, rows)
+    return raise_source_error(_e_step(model, rows), rows)
 
 
 def m_step(
@@ -45,7 +47,7 @@ def m_step(
                 f"mask must be {model.n_components} booleans, one for each component, but has "
                 f"shape {mask.shape} and dtype {mask.dtype}."
             )
-    return _m_step(cast(model, rows.dtype), statistics, rows, mask)
+    return raise_source_error(_m_step(cast(model, rows.dtype), statistics, rows, mask), rows)
 
 
 @jax.jit

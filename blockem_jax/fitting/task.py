@@ -1,20 +1,26 @@
 """Checking the arguments that every way of fitting shares."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.options import as_interval, as_real
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Stream, as_stream
 from blockem_jax.fitting.validation import HeldOut
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, prepare
+from blockem_jax.models.checking import cast
+from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.solvers.auto import Auto
 from blockem_jax.solvers.base import Solver
+from blockem_jax.solvers.window import WindowEM
+
+T = TypeVar("T")
 
 MAX_ROUNDS = 2000
 TOL = 1e-5
@@ -28,6 +34,12 @@ class Task(NamedTuple):
     rows: Rows
     tol: ArrayLike  # -inf for none, and NaN for a traced one that is not valid
     held_out: HeldOut | None
+
+    def checked(self, outcome: T, model: Any) -> T:
+        """`outcome`, unless a stream failed in making it."""
+        return raise_source_error(
+            outcome, self.rows, self.held_out and self.held_out.rows, model=model
+        )
 
 
 def require_model(model: Any) -> LatentModel:
@@ -50,18 +62,25 @@ def read_task(
     labels: Any = None,
 ) -> Task:
     require_model(model)
-    solver = Auto() if solver is None else solver
-    if not isinstance(solver, Solver):
+    if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be an instance such as EM() or BlockEM(), not {solver!r}.")
     if is_traced(tol):
         tol = jnp.where(tol < 0, jnp.nan, tol)
     else:
         tol = -math.inf if tol is None else as_real(tol, "tol")
+    if (
+        isinstance(solver, WindowEM)
+        and solver.endless
+        and isinstance(data, Stream)
+        and not data.can_shuffle
+    ):
+        data = Stream(data.make_iterator, endless=True, epoch_rows=data.epoch_rows)
     rows = prepare(model, data, sample_weight, labels)
-    if len(rows) < model.least_data:
+    solver = _solver_for(rows, solver)
+    if rows.summary.n_rows < model.least_data:
         raise ValueError(
-            f"The data has {len(rows)} rows, but this model needs at least {model.least_data}. "
-            "Use more rows or fewer components."
+            f"The data has {rows.summary.n_rows} rows, but this model needs at least "
+            f"{model.least_data}. Use more rows or fewer components."
         )
     model, held_out = cast(model, rows.dtype), None
     if validation is not None:
@@ -73,15 +92,29 @@ def read_task(
     return Task(solver.calibrated(model, rows), rows, tol, held_out)
 
 
-def refuse_host_options(callback: Any, progress: bool | None) -> None:
-    if callback is not None or progress:
+def _solver_for(rows: Rows, solver: Solver | None) -> Solver:
+    if rows.feed is None or not rows.feed.endless:
+        if isinstance(solver, WindowEM) and solver.endless:
+            raise ValueError("n_blocks=inf needs an endless Stream. Give a number of blocks.")
+        return Auto() if solver is None else solver
+    if not isinstance(solver, WindowEM | Auto | None):
+        raise ValueError(
+            f"{type(solver).__name__} needs whole passes, which an endless stream cannot give. "
+            "Use WindowEM()."
+        )
+    return solver if isinstance(solver, WindowEM) else WindowEM()
+
+
+def refuse_host_options(task: Task, *options: Any) -> None:
+    if task.rows.feed is not None or any(options):
         raise TypeError(
-            "callback and progress need the host loop. Call fit outside jit, vmap and scan, or "
-            "read result.history afterwards."
+            "Streams, callback, checkpoint and progress need the host loop. Call fit outside jit, "
+            "vmap and scan, or read result.history afterwards."
         )
 
 
 def refuse_rounded_fit(model: LatentModel, data: Any, rows: Rows) -> None:
     """A column can be wide overall, yet too coarsely rounded for the clusters found in it."""
     if not isinstance(data, Rows | jax.Array) and not model.keeps_integers:
-        model.refuse_rounding(model.read(data, "data"), rows.dtype)
+        stream = as_stream(data)
+        model.refuse_rounding(model.read(stream.peek() if stream else data, "data"), rows.dtype)

@@ -23,11 +23,12 @@ from blockem_jax.families.stacks import normalise, split
 from blockem_jax.families.submixture import Submixture
 from blockem_jax.models import mixture_pass, mixture_weights
 from blockem_jax.models.base import Expectation, Health, LatentModel, Scalar
+from blockem_jax.models.checking import refuse_model
 from blockem_jax.models.mixture_freezing import count_free, freeze
 from blockem_jax.models.mixture_health import diagnose
 from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores
 from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.preparing import refuse_model, score_rows
+from blockem_jax.models.preparing import score_rows
 from blockem_jax.numerics.control import pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
 

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 # launches.
 _CPU_TILE_BYTES = 3 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**30
+_CPU_PIECE_BYTES = 2**22
+_ACCELERATOR_PIECE_BYTES = 2**26
 PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
 _FEWEST_TILE_ROWS = 128
@@ -30,6 +32,11 @@ def tile_rows(bytes_per_row: int) -> int:
         else (_ACCELERATOR_TILE_BYTES, _MOST_ACCELERATOR_TILE_ROWS)
     )
     return max(_FEWEST_TILE_ROWS, min(most, budget // max(bytes_per_row, 1)))
+
+
+def piece_rows(bytes_per_row: int) -> int:
+    """How many rows of a stream to hand to the device at once."""
+    return max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // bytes_per_row)
 
 
 def lanes_at_once(bytes_per_lane: int) -> int:

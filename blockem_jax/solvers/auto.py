@@ -159,7 +159,8 @@ class Auto(Solver):
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:
     needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
-    return model.has_statistics and len(rows) >= needed
+    is_mixed = rows.feed is None or rows.feed.mixed
+    return model.has_statistics and is_mixed and rows.summary.n_rows >= needed
 
 
 def _window_epochs(

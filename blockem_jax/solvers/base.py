@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
+from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.options import as_key
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
-from blockem_jax.models.preparing import cast, prepare
+from blockem_jax.models.checking import cast
+from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import when
 from blockem_jax.numerics.elementary import epsilon
 
@@ -81,12 +83,15 @@ class Solver(eqx.Module):
         """The state before the first round. For sample weights, pass `prepare`d data."""
         rows = prepare(model, data)
         model = cast(model, rows.dtype)
-        return _start(self.calibrated(model, rows), model, rows, as_key(key))
+        return raise_source_error(
+            _start(self.calibrated(model, rows), model, rows, as_key(key)), rows
+        )
 
     def step(self, state: State, data: Any) -> tuple[State, Report]:
         """One round, as proposed: no gate has judged it."""
         rows = prepare(state.model, data)
-        return self.propose(state, rows) if self.is_eager else _propose(self, state, rows)
+        outcome = self.propose(state, rows) if self.is_eager else _propose(self, state, rows)
+        return raise_source_error(outcome, rows)
 
     def calibrated(self, model: LatentModel, rows: Rows) -> "Solver":
         """The solver to use for this fit. It runs outside `jit`, so it may measure or refuse."""
@@ -95,6 +100,10 @@ class Solver(eqx.Module):
     def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
         """Whether a converged fit lies on a fixed point of full EM."""
         return True
+
+    def allowed_gain(self, model: LatentModel, rows: Rows) -> float | None:
+        """If the rounds can settle far from a fixed point: what a full EM step may still gain."""
+        return None
 
     @property
     def is_eager(self) -> bool:

@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.preparing import cast, is_sound
+from blockem_jax.models.checking import cast, is_sound
 from blockem_jax.numerics.control import all_finite, choose, take
 from blockem_jax.solvers.base import Flag, Proof, Report, Solver, State, measure_q_gain
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.models.preparing import is_sound
+from blockem_jax.models.checking import is_sound
 from blockem_jax.numerics.control import choose, when
 from blockem_jax.numerics.hardware import inner_products, product
 from blockem_jax.solvers.base import Flag, Proof, Report, State

@@ -227,9 +227,9 @@ class Gaussian(AbstractGaussian):
             jnp.sum(linalg.matmul(whitener, unfitted) * whitener, axis=2)
             for whitener in (old_whitener, new_whitener)
         )
+        least = -jnp.sum(linalg.matmul(old_whitener, new_root) ** 2, axis=2)
         # Rounding can leave the scatter negative in a flat direction, which is not a gain.
-        after = jnp.maximum(after, -1)
-        shortfall = jnp.sum(before - after, axis=1)
+        shortfall = jnp.sum(jnp.maximum(before, least) - jnp.maximum(after, -1), axis=1)
         # In a filled direction this is the rounding of the filling, which is not progress.
         conditioning = candidate.column_variance * jnp.sum(new_whitener**2, axis=1)
         noise = 2 * epsilon(miss) * jnp.sum(conditioning, axis=1) * jnp.max(jnp.abs(after), axis=1)

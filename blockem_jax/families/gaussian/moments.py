@@ -32,12 +32,12 @@ class Moments(Statistics):
     def guarded(self, squares: Float[Array, "*components dim"]) -> "Moments":
         """Widened in any column whose variance is lost in the rounding of these mean `squares`.
 
-        That happens when a component narrows or jumps a hundredfold in one round. Erring on the
+        That happens when a component narrows or jumps tenfold or more in one round. Erring on the
         wide side keeps its rows with it, and the next pass is centred well.
         """
         doubt = _SUM_ERROR * epsilon(squares) * self.count[..., None] * squares
         scatter = self.column_scatter
-        extra = jnp.where(scatter < 16 * doubt, doubt + jnp.maximum(-scatter, 0), 0)
+        extra = jnp.where(scatter < 64 * doubt, 8 * doubt + jnp.maximum(-scatter, 0), 0)
         return self.widened(jax.lax.stop_gradient(extra))
 
     @property

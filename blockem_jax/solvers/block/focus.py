@@ -25,7 +25,7 @@ _FEWEST_ROWS = 8192
 
 def is_worthwhile(model: Mixture, rows: Rows) -> bool:
     # An M-step that reads the rows again needs the normaliser of all of them.
-    return model.has_statistics and len(rows) >= _FEWEST_ROWS
+    return model.has_statistics and len(rows) >= _FEWEST_ROWS and rows.split is None
 
 
 class Focus(NamedTuple):

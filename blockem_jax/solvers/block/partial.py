@@ -58,6 +58,8 @@ class Outcome(NamedTuple):
 
 
 def redo_capacity(rows: Rows) -> int:
+    if rows.split is not None:  # gathering the rows would move them between devices
+        return 0
     return min(len(rows), max(_FEWEST_REDO_ROWS, int(len(rows) * _REDO_SHARE)))
 
 
@@ -103,6 +105,8 @@ def update(
 ) -> Outcome:
     """The E-step after the active components have changed. It fails if too many rows drifted."""
     outcome = scan(model, active, normaliser, rows, narrow, updated=True)
+    if not redo_capacity(rows):
+        return outcome
     fits = (outcome.drifted_rows > 0) & (outcome.drifted_rows <= redo_capacity(rows))
     return when(fits, lambda: _redo_drifted(model, active, outcome, rows), outcome)
 

@@ -10,8 +10,8 @@ from blockem_jax.data.options import as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import LatentModel
+from blockem_jax.models.checking import cast
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.preparing import cast
 from blockem_jax.numerics.control import choose, is_traced, replace, when
 from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
 from blockem_jax.solvers.block import phases, schedule
@@ -127,6 +127,11 @@ class BlockEM(Solver):
             raise TypeError(
                 f"BlockEM updates a Mixture one component at a time, and {type(model).__name__} "
                 "has no such blocks. Use EM() or WindowEM()."
+            )
+        if rows.feed is not None:
+            raise ValueError(
+                "BlockEM keeps numbers for every row and returns to chosen rows, which a stream "
+                "does not allow. Use the default solver, or load the data."
             )
         if self.cost_model == "structural" or self.measured is not None:
             return self

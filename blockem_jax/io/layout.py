@@ -1,0 +1,137 @@
+"""A pytree as JSON and named arrays. Reading builds only the library's own classes."""
+
+import enum
+import importlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from blockem_jax.models.base import LatentModel
+
+# The classes that a file may name, by the module that defines them. Their names and fields are
+# part of the format.
+_MODULES = {
+    "families.discrete.binary": "Bernoulli Binomial",
+    "families.discrete.categorical": "Categorical",
+    "families.discrete.multinomial": "Multinomial",
+    "families.gamma": "Gamma",
+    "families.gaussian.diagonal": "DiagonalGaussian SphericalGaussian",
+    "families.gaussian.full": "Gaussian",
+    "families.laplace": "Laplace",
+    "families.priors": "Beta Dirichlet GammaPrior NormalInverseGamma NormalInverseWishart",
+    "families.product": "Product",
+    "families.rates": "Exponential Poisson",
+    "families.regression": "LinearRegression",
+    "families.student": "StudentT",
+    "families.submixture": "Submixture",
+    "fitting.result": "History Result",
+    "fitting.status": "Status",
+    "models.mixture": "Mixture",
+    "sfs.spectrum": "Spectrum",
+    "solvers.auto": "AutoReceipt",
+    "solvers.averaging": "Population",
+    "solvers.block.policies": "Bandit DesignModel",
+    "solvers.block.receipts": "BlockReceipt Timing Work",
+    "solvers.squarem": "SquaremReceipt",
+}
+_HOMES = {name: f"blockem_jax.{home}" for home, names in _MODULES.items() for name in names.split()}
+_SEQUENCES = {"tuple": tuple, "list": list}
+
+Arrays = dict[str, np.ndarray]
+
+
+class _ForeignError(TypeError):
+    pass
+
+
+def _store(leaf: Any, arrays: Arrays) -> dict[str, Any]:
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    name = str(len(arrays))
+    arrays[name] = np.asarray(jax.random.key_data(leaf) if is_key else leaf, order="C")
+    return {"array": name, "key": str(jax.random.key_impl(leaf))} if is_key else {"array": name}
+
+
+def leaves_of(tree: Any, arrays: Arrays) -> dict[str, Any]:
+    """The leaves by their paths, for a tree whose structure the reader will supply."""
+    paths = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): _store(leaf, arrays) for path, leaf in paths}
+
+
+def encode(node: Any, arrays: Arrays) -> Any:
+    kind = type(node)
+    if node is None or kind in (bool, int, float, str):
+        return node
+    if isinstance(node, jax.Array | np.ndarray | np.generic):
+        return _store(node, arrays)
+    if kind in (tuple, list):
+        return {kind.__name__: [encode(entry, arrays) for entry in node]}
+    if kind is dict:
+        return {"dict": [[encode(part, arrays) for part in entry] for entry in node.items()]}
+    before = len(arrays)
+    try:
+        if _HOMES.get(kind.__name__) != kind.__module__:
+            raise _ForeignError(f"Only models and results can be saved, not a {kind.__name__}.")
+        if isinstance(node, enum.Enum):
+            return {"class": kind.__name__, "name": node.name}
+        names = getattr(kind, "_fields", None) or kind.__dataclass_fields__
+        fields = {name: encode(getattr(node, name), arrays) for name in _own(node, names)}
+        return {"class": kind.__name__, "fields": fields}
+    except _ForeignError:
+        if not isinstance(node, LatentModel):
+            raise
+    while len(arrays) > before:
+        arrays.popitem()
+    return {"custom": kind.__name__, "leaves": leaves_of(node, arrays)}
+
+
+def _own(node: Any, names: Any) -> list[str]:
+    return [name for name in names if isinstance(node, tuple) or name in vars(node)]
+
+
+def _fetch(entry: dict[str, Any], arrays: Arrays) -> Any:
+    array = arrays[entry["array"]]
+    if "key" in entry:
+        return jax.random.wrap_key_data(jax.numpy.asarray(array), impl=entry["key"])
+    # Without x64 the device would round 64-bit numbers, so those stay NumPy arrays.
+    return (
+        jax.device_put(array)
+        if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+        else array
+    )
+
+
+def filled(like: Any, leaves: dict[str, Any], arrays: Arrays) -> Any:
+    paths, structure = jax.tree.flatten_with_path(like)
+    wanted = [jax.tree_util.keystr(path) for path, _ in paths]
+    if odd := sorted(set(wanted) ^ set(leaves)):
+        raise ValueError(f"The file and the template differ in structure, at {odd[0]}.")
+    return jax.tree.unflatten(structure, [_fetch(leaves[path], arrays) for path in wanted])
+
+
+def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    if "array" in entry:
+        return _fetch(entry, arrays)
+    if "custom" in entry:
+        if type(like).__name__ != entry["custom"]:
+            raise ValueError(
+                f"The file holds a {entry['custom']} with parts of your own, whose code it does "
+                "not carry. Pass a model built the same way as like=."
+            )
+        return filled(like, entry["leaves"], arrays)
+    if "class" not in entry:
+        ((name, entries),) = entry.items()
+        if name == "dict":
+            return {decode(key, arrays, like): decode(own, arrays, like) for key, own in entries}
+        return _SEQUENCES[name](decode(own, arrays, like) for own in entries)
+    kind = getattr(importlib.import_module(_HOMES[entry["class"]]), entry["class"])
+    if issubclass(kind, enum.Enum):
+        return kind[entry["name"]]
+    fields = {name: decode(own, arrays, like) for name, own in entry["fields"].items()}
+    if issubclass(kind, tuple):
+        return kind(**fields)
+    node = object.__new__(kind)
+    vars(node).update({name: fields[name] for name in kind.__dataclass_fields__ if name in fields})
+    return node

@@ -1,0 +1,153 @@
+"""Checking data against a model: an error on the host, a flag under a JAX transform."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from blockem_jax.data import arrays
+from blockem_jax.data.rows import Rows, Summary
+from blockem_jax.data.tiles import fold
+from blockem_jax.families.base import Faults
+from blockem_jax.numerics.control import held_constant, is_traced, replace
+
+if TYPE_CHECKING:
+    from blockem_jax.models.base import LatentModel
+
+T = TypeVar("T")
+
+
+def shared_length(given: PyTree, name: str) -> int:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(
+            f"Every array in {name} needs the same number of rows on its first axis, but the "
+            f"shapes are {shapes}."
+        )
+    return shapes[0][0]
+
+
+def converted(leaf: arrays.AnyArray, dtype: np.dtype, name: str, model: "LatentModel") -> Any:
+    if model.keeps_integers and not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return arrays.as_integers(leaf, name)
+    return arrays.as_type(leaf, dtype)
+
+
+def refuse_rounded(model: "LatentModel", given: PyTree, dtype: np.dtype) -> None:
+    if not model.keeps_integers:
+        for table in jax.tree.leaves(given):
+            arrays.refuse_rounded_columns(table, dtype)
+
+
+def cast(model: T, dtype: np.dtype) -> T:
+    """The model with all its real parameters as arrays of `dtype`."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, float) or eqx.is_inexact_array(leaf):
+            return arrays.to_device(leaf if eqx.is_array(leaf) else np.asarray(leaf), dtype)
+        return leaf
+
+    return jax.tree.map(convert, model)
+
+
+def working_type(model: "LatentModel", given: PyTree) -> np.dtype:
+    parameters = [leaf for leaf in jax.tree.leaves(model) if eqx.is_array(leaf)]
+    return arrays.float_type(*parameters, *jax.tree.leaves(given))
+
+
+@partial(jax.jit, static_argnames="dtype")
+def checked_summary(model: "LatentModel", rows: Rows, dtype: np.dtype) -> Summary:
+    summary = Summary.of(rows.values, rows.weights, dtype)
+
+    def count_bad(tile: PyTree, _: Array) -> Array:
+        good = [jnp.all(ok) for ok in jax.tree.leaves(model.supports(tile))]
+        return (~jnp.all(jnp.array(good))).astype(jnp.int32)
+
+    bad_tiles = fold(count_bad, replace(rows, summary=summary), rows.width)
+    return replace(summary, valid=summary.valid & (bad_tiles == 0))
+
+
+def refuse_total(total: Any, dtype: np.dtype) -> None:
+    if not 0 < total <= np.finfo(dtype).max:
+        raise ValueError(
+            f"sample_weight adds up to {total} in {dtype}. Give some row a positive weight, and "
+            "scale the weights so that their sum is finite."
+        )
+
+
+def refuse_piece(
+    model: "LatentModel", values: PyTree, weights: Any, dtype: np.dtype, first: int
+) -> None:
+    """`refuse_rows` for part of a stream, which may have no weight at all."""
+    if weights is None or np.any(weights != 0):
+        unknown: Any = None
+        rows = Rows(*jax.device_put((values, weights)), unknown)
+        summary = checked_summary(cast(model, dtype), rows, dtype)
+        refuse_rows(model, replace(rows, summary=summary), values, "data", first)
+
+
+def refuse_rows(model: "LatentModel", rows: Rows, given: PyTree, name: str, first: int = 0) -> None:
+    """Raise if the rows, which are numbered from `first`, are not valid, unless that is hidden."""
+    if is_traced(rows.summary.valid) or rows.summary.valid:
+        return
+    if rows.split is not None and jax.process_count() > 1:
+        raise ValueError(
+            f"{name} or its weights are not valid in some process. Call `prepare` without the mesh "
+            "on each process's own rows, for an error that names the cell."
+        )
+    weights = np.asarray(held_constant(rows.dense_weights()))
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        row = bad.argmax()
+        raise ValueError(
+            f"sample_weight is {weights[row]} at row {first + row}. "
+            "Weights must be finite and 0 or more."
+        )
+    refuse_total(float(held_constant(rows.summary.total_weight)), rows.dtype)
+    cells = zip(
+        jax.tree.leaves(model.supports(rows.values)), jax.tree.leaves_with_path(given), strict=True
+    )
+    for supported, (path, original) in cells:
+        wrong = ~np.asarray(supported).reshape(len(rows), -1) & (weights > 0)[:, None]
+        if wrong.any():
+            row, column = np.unravel_index(wrong.argmax(), wrong.shape)
+            value = np.ravel(np.asarray(held_constant(original))[row])[column]
+            label, rule = model.explain(path, int(column))
+            cure = f"{rule}, in {rows.dtype}."
+            if not np.isfinite(value):
+                cure = "Drop the row or fill in the value."
+                if np.isnan(value) and not model.keeps_integers:
+                    cure += " To marginalise it instead, give `init` or the family missing=True."
+            where = f"{name}{jax.tree_util.keystr(path)}"
+            raise ValueError(f"{where} has {value} at row {first + row}, column {label!r}. {cure}")
+
+
+@jax.jit
+def model_faults(model: "LatentModel") -> list[Faults]:
+    """Everything that can be wrong with the parameters, the most basic first."""
+    not_finite = {
+        f"model{jax.tree_util.keystr(path)} is not finite at index {{index}}. "
+        "Start from finite parameters, such as those that `init` gives.": ~jnp.isfinite(leaf)
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
+    # JAX sorts a dictionary by key, so the order is kept in a list.
+    return [{message: where} for message, where in (not_finite | model.faults()).items()]
+
+
+def is_sound(model: "LatentModel") -> Bool[Array, ""]:
+    return ~jnp.any(jnp.array([jnp.any(where) for where in jax.tree.leaves(model_faults(model))]))
+
+
+def refuse_model(model: "LatentModel") -> None:
+    """Raise for the first fault in the parameters, unless a transform hides them."""
+    faults = model_faults(model)
+    if is_traced(faults):
+        return
+    for fault in jax.device_get(faults):
+        for message, where in fault.items():
+            if where.any():
+                raise ValueError(message.format(index=np.argwhere(np.atleast_1d(where))[0, 0]))

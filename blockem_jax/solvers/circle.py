@@ -1,0 +1,81 @@
+"""windowEM's step: one block's statistics go onto a circle, and the last few are averaged."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.numerics.control import choose, put, take, zeros_from
+from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.numerics.merging import scale
+from blockem_jax.solvers.averaging import mean_model, window_average
+
+
+def averages_statistics(model: LatentModel, average: str | None) -> bool:
+    if average not in (None, "statistics", "parameters"):
+        raise ValueError(f"average must be 'statistics' or 'parameters', not {average!r}.")
+    if average == "statistics" and not model.has_statistics:
+        raise ValueError(
+            "This model has no finite statistics to average. Use average='parameters'."
+        )
+    return average != "parameters" and model.has_statistics
+
+
+class Circle(NamedTuple):
+    """The latest visit to each block."""
+
+    weight: Float[Array, " blocks"]  # 0 until the block is visited
+    statistics: PyTree
+    estimates: Any  # each block's own maximiser; None when statistics are averaged
+
+    @classmethod
+    def empty(cls, model: LatentModel, rows: Rows, n_blocks: int, of_statistics: bool) -> "Circle":
+        row = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), rows.values)
+        shapes, _ = jax.eval_shape(model.e_step, row, jax.ShapeDtypeStruct((1,), rows.dtype))
+        copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_blocks, *leaf.shape)), model)
+        weight = jnp.zeros(n_blocks, rows.dtype)
+        return cls(weight, zeros_from(shapes, n_blocks), None if of_statistics else copies)
+
+    def visit(
+        self,
+        model: LatentModel,
+        place: Int[Array, ""],
+        window: int,
+        statistics: PyTree,
+        weight: Scalar,
+        block: Rows,
+        fallback: LatentModel,
+    ) -> tuple[Any, "Circle"]:
+        """The rolling average and the circle after the block at `place`.
+
+        Only a model without finite statistics reads the rows of `block`.
+        """
+        own = (
+            None if self.estimates is None else step_on(model, statistics, weight, block, fallback)
+        )
+        circle = put(self, place, Circle(weight, statistics, own))
+        recent = take(circle, (place - jnp.arange(window, dtype=jnp.int32)) % len(self.weight))
+        if recent.estimates is not None:
+            return mean_model(recent.estimates, recent.weight, model), circle
+        mean = window_average(recent.statistics)
+        return step_on(model, mean, jnp.mean(recent.weight), block, fallback, window), circle
+
+
+def step_on(
+    model: LatentModel,
+    statistics: PyTree,
+    weight: Scalar,
+    rows: Rows,
+    fallback: LatentModel,
+    n_blocks: int = 1,
+) -> LatentModel:
+    """The M-step on the mean statistics of `n_blocks` blocks, whose mean weight is `weight`."""
+    total = rows.summary.total_weight
+    if model.has_statistics:  # scaled to the whole data, so that a prior keeps its strength
+        statistics, share = scale(statistics, safe_divide(total, weight)), n_blocks * weight / total
+    else:
+        share = jnp.ones_like(total)
+    return choose(weight > 0, model.window_step(statistics, rows, share, fallback), model)

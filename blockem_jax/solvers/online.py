@@ -1,0 +1,79 @@
+"""windowEM on chunks that never come round again, as a pure function."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from blockem_jax.data.options import as_count
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.checking import cast, refuse_model
+from blockem_jax.models.preparing import prepare
+from blockem_jax.numerics.control import all_finite, choose, replace
+from blockem_jax.solvers.circle import Circle, averages_statistics
+
+
+class OnlineState(eqx.Module):
+    model: Any
+    objective: Scalar  # the latest chunk's log-likelihood a row, before the model had seen it
+    updates: Int[Array, ""]
+    skipped: Int[Array, ""]  # chunks that were not valid, or led to a model that was not finite
+    total_weight: Scalar
+    circle: Circle
+
+
+class OnlineEM(eqx.Module):
+    """windowEM with one chunk for a block, for your own `lax.scan` or training loop.
+
+        online = bem.OnlineEM(window=10)
+        state, _ = jax.lax.scan(
+            lambda state, chunk: (online.update(state, chunk), None),
+            online.init(start, chunks[0]),
+            chunks,
+        )
+
+    The model rests on the last `window` chunks, so it follows data that drifts. `average` is as in
+    `WindowEM`.
+    """
+
+    window: int = eqx.field(static=True)
+    average: str | None = eqx.field(static=True)
+
+    def __init__(self, window: int = 10, *, average: str | None = None) -> None:
+        self.window, self.average = as_count(window, "window"), average
+
+    def init(self, model: LatentModel, example: Any) -> OnlineState:
+        """The state before any update. The `example` chunk only sets types and shapes."""
+        rows = prepare(model, example)
+        model = cast(model, rows.dtype)
+        refuse_model(model)
+        circle = Circle.empty(model, rows, self.window, averages_statistics(model, self.average))
+        zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
+        return OnlineState(model, zero + jnp.nan, none, none, zero, circle)
+
+    def update(
+        self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
+    ) -> OnlineState:
+        """The state after one chunk. Pad ragged chunks with rows of weight 0 to compile once."""
+        rows = prepare(state.model, chunk, sample_weight, labels)
+        if rows.feed is not None:
+            raise TypeError("update takes one chunk in memory. Give a whole stream to `fit`.")
+        return _update(state, cast(rows, state.objective.dtype))
+
+
+@jax.jit
+def _update(state: OnlineState, rows: Rows) -> OnlineState:
+    model, weight, window = state.model, rows.summary.total_weight, len(state.circle.weight)
+    seen, total = model.expect(rows), state.total_weight + weight
+    # A prior weighs against all the rows so far.
+    whole = replace(rows, summary=replace(rows.summary, total_weight=total))
+    place = state.updates % window
+    after, circle = state.circle.visit(model, place, window, seen.statistics, weight, whole, model)
+    advanced = OnlineState(
+        after, seen.log_likelihood / weight, state.updates + 1, state.skipped, total, circle
+    )
+    good = rows.summary.valid & all_finite((after, seen.statistics))
+    return choose(good, advanced, replace(state, skipped=state.skipped + 1))

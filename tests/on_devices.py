@@ -1,0 +1,71 @@
+"""Checks that need a process of their own, with several CPU devices. See test_sharding.py."""
+
+import re
+import sys
+
+import jax
+import numpy as np
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4 if len(sys.argv) == 1 else 2)
+if len(sys.argv) > 1:
+    address = f"127.0.0.1:{sys.argv[2]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address)
+
+import blockem_jax as bem  # noqa: E402
+from blockem_jax.fitting import rounds, task  # noqa: E402
+from tests.support import assert_close, overlapping  # noqa: E402
+
+MESH = jax.make_mesh((4,), ("rows",))
+START, X = overlapping(bem.DiagonalGaussian, 9001)
+FIVE = {"max_rounds": 5, "tol": None}
+COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\S*\("
+
+
+def numbers_exchanged(solver, n_rows):
+    rows = bem.prepare(START, np.resize(X, (n_rows, 2)), mesh=MESH)
+    job = task.read_task(START, rows, solver, None, None)
+    run = jax.eval_shape(rounds.begin, job, START, jax.random.key(0))
+    text = jax.jit(rounds.one_round).lower(job, run).compile().as_text()
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, text)))
+    return sum(np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
+
+
+def four_devices():
+    wanted = bem.fit(START, X, bem.EM(), **FIVE)
+    rows = bem.prepare(START, X, mesh=MESH)
+    assert {shard.data.shape for shard in rows.values.addressable_shards} == {(2251, 2)}
+    assert_close(bem.fit(START, rows, bem.EM(), **FIVE).model, wanted.model, 1e-5)
+    assert_close(START.log_prob(rows), START.log_prob(X), 1e-5)
+
+    even = jax.device_put(X[:9000], jax.NamedSharding(MESH, jax.P("rows")))
+    start = bem.init(bem.DiagonalGaussian, even, 3)
+    maximum = bem.fit(start, even).objective
+    assert_close(maximum, bem.fit(START, X[:9000], bem.EM(), tol=1e-6).objective, 1e-5)
+    for solver in (bem.BlockEM(0.34), bem.WindowEM()):
+        result = bem.fit(START, rows, solver)
+        assert result.status == bem.Status.CONVERGED
+        assert_close(result.objective, maximum, 2e-4)
+    for solver in (bem.EM(), bem.BlockEM(0.34), bem.WindowEM(8, 2)):
+        assert 0 < numbers_exchanged(solver, 8001) == numbers_exchanged(solver, 40_001) < 2000
+
+    options = {"n_restarts": 6, "key": jax.random.key(0), "solver": bem.EM(), "method": "random"}
+    spread, plain = (
+        bem.fit_restarts(bem.DiagonalGaussian, X[:900], 3, mesh=mesh, **options, **FIVE)
+        for mesh in (MESH, None)
+    )
+    assert_close(spread.model, plain.model, 1e-4)
+
+
+def two_processes():
+    rows = bem.prepare(START, X[:3000] if jax.process_index() else X[3000:], mesh=MESH)
+    wanted = bem.fit(START, X, bem.EM(), **FIVE)
+    assert_close(bem.fit(START, rows, bem.EM(), **FIVE).model, wanted.model, 1e-5)
+    result = bem.fit(bem.init(bem.DiagonalGaussian, rows, 3), rows, bem.WindowEM())
+    assert result.status == bem.Status.CONVERGED
+    assert result.objective > wanted.objective
+
+
+if __name__ == "__main__":
+    two_processes() if len(sys.argv) > 1 else four_devices()
+    print("passed")

@@ -1,0 +1,187 @@
+"""Fits from data that is read in chunks."""
+
+import itertools
+import math
+
+import h5py
+import jax
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+import blockem_jax as bem
+from blockem_jax.data import streams
+from blockem_jax.fitting.rounds import advance
+from blockem_jax.numerics import hardware
+from tests.support import KEY, TRIANGLE, assert_close, clusters, failing_fit, objective, overlapping
+
+START, SORTED = overlapping(bem.DiagonalGaussian, 60_000)
+X = np.random.default_rng(0).permutation(SORTED)
+TEN = {"max_rounds": 10, "tol": None}
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr(hardware, "_CPU_PIECE_BYTES", 2**16)
+    monkeypatch.setattr(hardware, "_ACCELERATOR_PIECE_BYTES", 2**16)
+    monkeypatch.setattr(streams, "_LEAST_STREAMED_BYTES", 2**16)
+
+
+@pytest.fixture(scope="module")
+def in_memory():
+    return bem.fit(START, X, bem.EM(), **TEN)
+
+
+@pytest.fixture(scope="module")
+def maximum():
+    return bem.fit(START, X, bem.EM(), tol=1e-7).objective
+
+
+def ragged(x, seed=0):
+    cuts = np.sort(np.r_[0, np.random.default_rng(seed).integers(len(x), size=30)])
+    return bem.Stream(lambda: iter(np.split(x, cuts)))
+
+
+def stored(kind, x, folder):
+    if kind == "memmap":
+        np.save(folder / "x.npy", x)
+        return np.load(folder / "x.npy", mmap_mode="r")
+    if kind == "hdf5":
+        return h5py.File(folder / "x.h5", "w").create_dataset("x", data=x, chunks=(100, 2))
+    if kind == "zarr":
+        return zarr.create_array(folder / "x.zarr", data=x, chunks=(5000, 2))
+    if kind == "parquet":
+        pq.write_table(pa.table({"a": x[:, 0], "b": x[:, 1]}), folder / "x.parquet")
+        return bem.Stream(lambda: pq.ParquetFile(folder / "x.parquet").iter_batches(7000))
+    return bem.Stream(lambda: (jax.numpy.asarray(part) + 0 for part in np.split(x, 6)))
+
+
+@pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr", "parquet", "jax"])
+def test_every_source_gives_the_fit_and_scores_of_memory(kind, tmp_path, in_memory):
+    source = stored(kind, X, tmp_path)
+    assert bem.prepare(START, source).feed is not None
+    result = bem.fit(START, source, bem.EM(), **TEN)
+    assert_close(
+        (result.model, result.history.objective),
+        (in_memory.model, in_memory.history.objective),
+        1e-5,
+    )
+    assert_close(START.log_prob(source), START.log_prob(X), 1e-5)
+
+
+def test_other_chunk_sizes_compile_nothing(in_memory):
+    bem.fit(START, ragged(X), bem.EM(), **TEN)
+    compiled = advance._cache_size()
+    assert_close(bem.fit(START, ragged(X, 1), bem.EM(), **TEN).model, in_memory.model, 1e-5)
+    assert advance._cache_size() == compiled
+
+
+def test_weights_labels_and_a_family_that_rereads():
+    rng = np.random.default_rng(0)
+    x, weights, labels = X[:9000], rng.integers(3, size=9000), rng.choice([-1] * 99 + [0], 9000)
+    weights[:5000] = 0
+    start = bem.Mixture(START.weights, bem.Laplace(START.components.mean, np.ones((3, 2))))
+    parts = [np.split(own, [10, 4000]) for own in (x, weights, labels)]
+    stream = bem.Stream(lambda: map(bem.Chunk, *parts))
+    wanted = bem.fit(
+        start, x, bem.EM(), sample_weight=weights, labels=labels, max_rounds=3, tol=None
+    )
+    assert_close(bem.fit(start, stream, bem.EM(), max_rounds=3, tol=None).model, wanted.model, 1e-4)
+    windowed = bem.fit(start, stream, bem.WindowEM(4, 4), max_rounds=3, tol=None)
+    assert windowed.objective > wanted.objective - 0.01
+
+
+@pytest.mark.parametrize(
+    "solver", [None, bem.Squarem(), bem.WindowEM()], ids=lambda s: type(s).__name__
+)
+@pytest.mark.parametrize("kind", ["memmap", "stream"])
+def test_a_sorted_file_gives_a_good_start_and_fit(kind, solver, tmp_path, maximum):
+    source = ragged(SORTED) if kind == "stream" else stored(kind, SORTED, tmp_path)
+    start = bem.init(bem.DiagonalGaussian, source, 3, key=KEY)
+    assert objective(start, X) > maximum - 0.02
+    result = bem.fit(start, source, solver)
+    assert result.status == bem.Status.CONVERGED
+    assert result.objective > maximum - 1e-4
+
+
+def test_a_short_window_on_a_sorted_stream_says_that_it_went_astray(maximum):
+    result = failing_fit(START, ragged(SORTED), bem.WindowEM(30, 2), match="sorted")
+    assert result.status == bem.Status.NOT_STATIONARY
+    assert result.objective < maximum - 1e-3
+
+
+def test_an_endless_stream_is_read_on_and_on():
+    seeds = itertools.count()
+
+    def forever():
+        return (
+            np.random.default_rng(n).permutation(clusters(TRIANGLE, 999, seed=n)[0]) for n in seeds
+        )
+
+    start = bem.init(bem.DiagonalGaussian, bem.Stream(forever, endless=True, epoch_rows=20_000), 3)
+    stream = bem.Stream(forever, epoch_rows=20_000)
+    result = bem.fit(start, stream, bem.WindowEM(math.inf, 4), **TEN)
+    assert_close(np.sort(result.model.components.mean, axis=0), np.sort(TRIANGLE, axis=0), 0.06)
+    assert 200 < next(seeds) < 400
+    with pytest.raises(ValueError, match="whole passes"):
+        bem.fit(start, bem.Stream(forever, endless=True, epoch_rows=20_000), bem.EM())
+
+
+@pytest.mark.parametrize("error", [OSError("disk gone"), KeyboardInterrupt()], ids=repr)
+def test_a_failing_source_leaves_the_last_good_model(error):
+    epochs = itertools.count()
+
+    def failing():
+        yield X[:30_000]
+        if next(epochs) == 6:  # two to prepare, one to score the start, and three rounds
+            raise error
+        yield X[30_000:]
+
+    if isinstance(error, OSError):
+        with pytest.raises(OSError, match="disk gone") as caught:
+            bem.fit(START, bem.Stream(failing), bem.EM())
+        model = caught.value.model
+        assert_close(model, bem.fit(START, X, bem.EM(), max_rounds=3, tol=None).model, 1e-5)
+    else:
+        result = failing_fit(START, bem.Stream(failing), bem.EM())
+        assert result.status == bem.Status.INTERRUPTED
+        assert result.objective > objective(START, X)
+
+
+def test_bad_streams_are_named():
+    once = iter(np.split(X, 4))
+    with pytest.raises(ValueError, match="60,000 rows in its first epoch, but 0 in a later"):
+        bem.fit(START, bem.Stream(lambda: once))
+    growing = itertools.count(3)
+    with pytest.raises(ValueError, match="but more in a later"):
+        bem.fit(START, bem.Stream(lambda: [X[:20_000]] * next(growing)))
+    with pytest.raises(TypeError, match=r"Stream\(lambda"):
+        bem.Stream(once)
+    with pytest.raises(ValueError, match="gave no rows"):
+        bem.fit(START, bem.Stream(list))
+    with pytest.raises(ValueError, match="starts at row 60,000"):
+        bem.fit(START, bem.Stream(lambda: [X, X[:, :1]]))
+    holed = np.where(np.arange(60_000)[:, None] == 41_234, np.nan, X)
+    with pytest.raises(ValueError, match="nan at row 41234, column 0"):
+        bem.fit(START, ragged(holed))
+    with pytest.raises(ValueError, match="a stream does not allow"):
+        bem.fit(START, ragged(X), bem.BlockEM())
+    with pytest.raises(TypeError, match="needs the host loop"):
+        jax.jit(lambda start: bem.fit(start, ragged(X)))(START)
+
+
+def test_online_updates_in_a_scan_are_an_epoch_of_window_em_and_skip_bad_chunks():
+    online, chunks = bem.OnlineEM(window=3), X.reshape(30, 2000, 2)
+    holed = np.insert(chunks, 7, np.nan, axis=0)
+    state, _ = jax.lax.scan(
+        lambda state, chunk: (online.update(state, chunk), None),
+        online.init(START, chunks[0]),
+        holed,
+    )
+    solver = bem.WindowEM(30, 3, shuffle=False, estimate="window")
+    assert_close(state.model, bem.fit(START, X, solver, max_rounds=1, tol=None).model, 1e-4)
+    assert (state.updates, state.skipped) == (30, 1)
+    with pytest.raises(ValueError, match="nan at row 0"):
+        online.update(state, holed[7])
