@@ -117,12 +117,12 @@ def test_a_non_finite_epoch_stops_the_fit():
 
 @pytest.mark.usefixtures("x64")
 def test_unequal_blocks_given_by_label():
-    start, x = overlapping(n_rows=1003, dtype=np.float64)
-    labels = np.random.default_rng(0).choice(["a", "b", "c", "d"], 1003, p=[0.1, 0.7, 0.1, 0.1])
+    start, x = overlapping(n_rows=3003, dtype=np.float64)
+    labels = np.random.default_rng(0).choice(["a", "b", "c", "d"], 3003, p=[0.1, 0.7, 0.1, 0.1])
     result = bem.fit(start, x, bem.WindowEM(window=2, blocks=labels), max_rounds=2, tol=None)
     _, _, wanted = reference(start, [x[labels == name] for name in "abcd"], 2, 2, "statistics")
     assert_close(result.model, wanted, 1e-9)
-    with pytest.raises(ValueError, match="1003 labels, but the data has 1000"):
+    with pytest.raises(ValueError, match="3003 labels, but the data has 1000"):
         bem.fit(start, x[:1000], bem.WindowEM(blocks=labels))
 
 

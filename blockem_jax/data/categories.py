@@ -75,7 +75,7 @@ def codes_for(labels: Sequence[Any]) -> list[float]:
     """Numbers stand for themselves, so that traced data needs no recoding."""
     if not all(isinstance(label, int | float) for label in labels):
         return list(range(len(labels)))
-    if len(set(np.float32(labels).flat)) < len(labels):
+    if len(set(np.array(labels, np.float32))) < len(labels):
         raise ValueError(f"float32 cannot tell apart categories such as {labels[-1]}. Use text.")
     return list(labels)
 

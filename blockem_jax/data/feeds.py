@@ -43,10 +43,10 @@ class Server:
     def __init__(self, batches: Callable[[bool], Iterator[Batch]], endless: bool) -> None:
         self.batches, self.endless = batches, endless
         self.error: BaseException | None = None
-        self.pieces: Iterator[tuple[Batch, np.ndarray]] = iter(())
+        self.pieces: Iterator[tuple[Batch, np.int32]] = iter(())
         self.latest: tuple[Cut | None, int, Any] = (None, -1, None)
 
-    def _epoch(self, cut: Cut) -> Iterator[tuple[Batch, np.ndarray]]:
+    def _epoch(self, cut: Cut) -> Iterator[tuple[Batch, np.int32]]:
         sizes = list(cut.sizes())
         # One more row is asked for, and must not come.
         wanted = itertools.cycle(sizes) if self.endless else [*sizes, 1]

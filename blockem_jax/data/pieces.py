@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -18,8 +18,8 @@ class Batch(NamedTuple):
     """Rows on the host."""
 
     values: PyTree
-    weights: np.ndarray | None
-    labels: np.ndarray | None
+    weights: Any
+    labels: Any
 
 
 def joined(batches: list[Batch], capacity: int | None = None) -> Batch:

@@ -1,5 +1,6 @@
 """Data that is read a piece at a time, on the host."""
 
+import itertools
 import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
@@ -93,16 +94,18 @@ class _Sliced(Stream):
         if shuffled:
             size = min(size, max(_LEAST_SLAB_ROWS, self.n_rows // _SLABS))
         size = self.stored_rows * -(-size // self.stored_rows)
-        n_slabs = -(-self.n_rows // size)
-        # A stride near the golden ratio spreads any run of slabs evenly over the file.
-        stride = round(0.618034 * n_slabs) if shuffled else 1
-        while math.gcd(stride, n_slabs) > 1:
-            stride += 1
-        together = max(1, self.read_rows // size)
-        for first in range(0, n_slabs, together):
-            numbers = range(first, min(first + together, n_slabs))
-            slabs = [slice(at := n * stride % n_slabs * size, at + size) for n in numbers]
+        order = spread_order(-(-self.n_rows // size), shuffled)
+        while numbers := list(itertools.islice(order, max(1, self.read_rows // size))):
+            slabs = [slice(number * size, (number + 1) * size) for number in numbers]
             yield jax.tree.map(lambda a, s=slabs: _read(a, s), self.whole, is_leaf=_is_list)
+
+
+def spread_order(count: int, shuffled: bool) -> Iterator[int]:
+    """The numbers under `count`. If shuffled, any run of them is spread evenly over the range."""
+    stride = round(count * (5**0.5 - 1) / 2) if shuffled else 1
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return (number * stride % count for number in range(count))
 
 
 def _is_list(node: Any) -> bool:

@@ -107,7 +107,9 @@ class Composite(Family):
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
         found = self._each(lambda a, b: a.floored_directions(b), self._shared_out(evidence))
-        return self._total([own for own, _ in found]), sum(whole for _, whole in found)
+        return self._total([own for own, _ in found]), sum(
+            (whole for _, whole in found), jnp.int32(0)
+        )
 
     def faults(self) -> Faults:
         return {

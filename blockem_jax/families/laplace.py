@@ -66,7 +66,7 @@ class Laplace(TableFamily):
         """By histograms, each of which divides the bin that held the median in the last."""
         count, distance = evidence.statistics
         size, dim = count.shape
-        cell = (_BINS + 2) * np.arange(size * dim, dtype=np.int32).reshape(size, dim, 1)
+        cell: Any = (_BINS + 2) * np.arange(size * dim, dtype=np.int32).reshape(size, dim, 1)
 
         def narrow(_: int, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             low, step, _ = bracket

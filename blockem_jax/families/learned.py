@@ -144,15 +144,17 @@ class Learned(Family):
             expected = -now.pace * slope
             hopeful = (now.steps_left > 0) & (expected > epsilon(loss) * (1 + jnp.abs(now.loss)))
             trial = _plus(now.parameters, step, now.pace)
-            found = jax.lax.cond(
+            tried, slopes = jax.lax.cond(
                 lane_max(jnp.any(hopeful)),
                 lambda: self._loss(trial, evidence),
                 lambda: (now.loss, now.gradient),
             )
-            better = hopeful & (found[0] < now.loss) & jnp.isfinite(_inner(found[1], found[1]))
-            onward = _Climb(trial, state, *found, jnp.minimum(2 * now.pace, 1), now.steps_left - 1)
+            better = hopeful & (tried < now.loss) & jnp.isfinite(_inner(slopes, slopes))
+            onward = _Climb(
+                trial, state, tried, slopes, jnp.minimum(2 * now.pace, 1), now.steps_left - 1
+            )
             # The minimum of the parabola through what is known along the step.
-            share = safe_divide(expected / 2, found[0] - now.loss + expected)
+            share = safe_divide(expected / 2, tried - now.loss + expected)
             back = now._replace(
                 pace=now.pace * jnp.clip(jnp.nan_to_num(share), 0.1, 0.5),
                 steps_left=jnp.where(hopeful, now.steps_left, 0),

@@ -92,7 +92,7 @@ class NormalInverseWishart(Prior):
         if scale.ndim < 2:
             diagonal = broadcast_parameter(scale, "scale", shapes["scale"][-1:], dtype)
             scale = linalg.diagonal_matrix(diagonal)
-        return Prior.spread(replace(self, scale=scale), dtype, **shapes)  # type: ignore[return-value]
+        return Prior.spread(replace(self, scale=scale), dtype, **shapes)
 
     def faults(self) -> dict[str, Bool[Array, "..."]]:
         proper = linalg.is_positive_definite(self.scale) | jnp.all(self.scale == 0, axis=(-2, -1))

@@ -194,7 +194,7 @@ def _pick(data: Any, key: Hashable, name: str) -> Any:
         if not isinstance(data, Mapping | tuple):
             table = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, object)
             return table[:, np.arange(table.shape[1])[list(keys)]]
-        pieces = [data[own] for own in keys]  # type: ignore[index]
+        pieces = [data[own] for own in keys]
     except (KeyError, IndexError, TypeError):
         has = list(data) if isinstance(data, Mapping) else type(data).__name__
         raise ValueError(f"{name} ({has}) has no part {key!r}, which the model needs.") from None

@@ -146,7 +146,7 @@ class StudentT(TableFamily):
     def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
         shared = set(names) & set(self.ties)
         frozen = super().freezing(names, mask)
-        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))  # type: ignore[return-value]
+        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))
 
     def whiten(self, change: Self, survey: Survey) -> PyTree:
         return self._core.whiten(change._core, survey), change.df / self.df / 2**0.5

@@ -57,8 +57,7 @@ def judge(
     )
     certified = (proof == Proof.Q_OR_OBJECTIVE) & q_finite & (report.q_gain >= 0)
     fell = proposed.objective < state.objective - slack
-    sure_gain = jnp.maximum(report.q_gain - 4 * (state.rounding + proposed.rounding), 0)
-    trail = audit._replace(certified=audit.certified + jnp.where(certified, sure_gain, 0))
+    trail = audit._replace(certified=audit.certified + jnp.where(certified, report.q_gain, 0))
     verdict = first_true(
         [
             (~jnp.asarray(report.own_q_finite), Verdict.OWN_Q_NOT_FINITE),

@@ -37,7 +37,7 @@ def with_gradients(result: Result, task: Task, start: LatentModel) -> Result:
     """`result`, with its model and scores tied to the data and the start's priors."""
     history = result.history
     remaining = history.remaining[result.rounds - 1] if len(history.remaining) else jnp.inf
-    converged = (result.status == Status.CONVERGED) & (task.tol <= _MOST_REMAINING)
+    converged = (result.status == Status.CONVERGED) & (jnp.asarray(task.tol) <= _MOST_REMAINING)
     settled = ~has_failed(result.status) & (result.status != Status.STOPPED_EARLY)
     settled &= converged | (remaining <= _MOST_REMAINING)
     settled &= task.solver.reaches_fixed_point(start, task.rows)

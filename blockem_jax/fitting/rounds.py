@@ -130,10 +130,8 @@ def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
     if (allowed := task.solver.allowed_gain(exact.model, task.rows)) is not None:
         gain = report_on(exact.model.m_step(exact.statistics, task.rows), exact, task.rows).q_gain
         # Windows that score their rows above the whole model have followed the order of the file.
-        allowed = jnp.where(run.state.objective > exact.objective, 0, allowed)
-        astray = (run.status == Status.CONVERGED) & (
-            gain > allowed + 10 * task.tol + exact.rounding
-        )
+        noise = jnp.where(run.state.objective > exact.objective, 0, allowed)
+        astray = (run.status == Status.CONVERGED) & (gain > noise + 10 * task.tol + exact.rounding)
     return gate.first_true(
         [
             (run.status == Status.INVALID_INPUT, Status.INVALID_INPUT),

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from blockem_jax.data.disk import FilePath
 from blockem_jax.data.options import as_real
 from blockem_jax.fitting.host import Journal, Progress
 from blockem_jax.fitting.rounds import Run
@@ -29,7 +30,7 @@ class Checkpoint(Journal):
     from another start, solver or data is refused. `load` gives the latest model in it.
     """
 
-    def __init__(self, path: files.FilePath, seconds: float = 60.0) -> None:
+    def __init__(self, path: FilePath, seconds: float = 60.0) -> None:
         self.path, self.seconds = Path(path), as_real(seconds, "seconds")
 
     def resume(self, task: Task, fresh: Progress) -> Progress:
@@ -62,9 +63,7 @@ class Checkpoint(Journal):
 
     def _refuse_other_fits(self, contents: Any, arrays: layout.Arrays) -> None:
         if "identity" not in contents:
-            raise ValueError(
-                f"{self.path} is a saved value, not a checkpoint. Choose another path."
-            )
+            raise ValueError(f"{self.path} is not a checkpoint. Choose another path.")
         for name, own in self._identity.items():
             saved = jax.device_get(layout.decode(contents["identity"][name], arrays, None))
             if len(saved) != len(own) or not all(map(_alike, saved, own)):

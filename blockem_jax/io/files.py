@@ -2,19 +2,17 @@
 
 import json
 import os
-import uuid
 import zlib
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.numpy
 
+from blockem_jax.data.disk import FilePath, replacing
 from blockem_jax.fitting.result import Result
 from blockem_jax.io import layout
 
 FORMAT_VERSION = 1
-FilePath = str | os.PathLike[str]
 
 
 def save(path: FilePath, value: Any) -> None:
@@ -46,24 +44,6 @@ def load(path: FilePath, like: Any = None) -> Any:
         ) from error
 
 
-def write_whole(path: FilePath, content: bytes) -> None:
-    """Replace a file in one step, so that a crash leaves the old one or the new."""
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _checksum(text: str, arrays: layout.Arrays) -> str:
     total = zlib.crc32(text.encode())
     for name in sorted(arrays):
@@ -78,7 +58,8 @@ def write(path: FilePath, contents: Any, arrays: layout.Arrays) -> None:
         "contents": text,
         "crc32": _checksum(text, arrays),
     }
-    write_whole(path, safetensors.numpy.save(arrays, header))
+    with replacing(path) as file:
+        file.write(safetensors.numpy.save(arrays, header))
 
 
 def read(path: FilePath) -> tuple[Any, layout.Arrays]:

@@ -92,8 +92,13 @@ class LatentModel(eqx.Module):
             )
             return statistics, jnp.sum(weighted(weights, log_likelihood))
 
-        statistics, total = fold(tile_total, rows)
+        statistics, total = fold(tile_total, rows, self.tile_width)
         return Expectation(statistics, total, jnp.full_like(total, epsilon(total)))
+
+    @property
+    def tile_width(self) -> int:
+        """About how many numbers `e_step` holds for each row, which sets the size of a tile."""
+        return 64
 
     def log_prob(self, x: Any) -> Float[Array, " rows"]:
         """The log-likelihood of each row."""
@@ -103,7 +108,7 @@ class LatentModel(eqx.Module):
         def tile_scores(values: PyTree) -> Float[Array, " tile"]:
             return self.e_step(values, jnp.ones(len(jax.tree.leaves(values)[0]), rows.dtype))[1]
 
-        return map_rows(tile_scores, rows)
+        return map_rows(tile_scores, rows, self.tile_width)
 
     def window_step(self, statistics: PyTree, rows: Rows, share: Scalar, fallback: Self) -> Self:
         """The M-step on statistics that were scaled up from a `share` of the data.

@@ -32,6 +32,12 @@ def grown(values: Real, change: Real) -> Real:
     return values + change + safe_divide(change, values) * change / 2
 
 
+def moved_on_simplex(shares: Real, change: Real, axis: int | None) -> Real:
+    """`grown`, and scaled to add up to 1. No share more than triples, or leaves 0."""
+    shares = grown(shares, jnp.clip(change, -shares, shares))
+    return safe_divide(shares, jnp.sum(shares, axis, keepdims=True))
+
+
 def log_gap(new: Real, old: Real) -> Real:
     """r - 1 - log(r) for r = new / old, with full relative accuracy as r nears 1.
 

@@ -75,11 +75,15 @@ def sum_over_tile(
     return total + jnp.sum(term(*(a[..., _CPU_SLICES * length :] for a in inputs)), axis=-1)
 
 
+def memory_bytes() -> int:
+    """That of the default device or of the host, whichever has less."""
+    host = psutil.virtual_memory().total
+    return min(host, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host)
+
+
 def require_memory(needed_bytes: int, what: str, instead: str) -> None:
-    """Refuse a request that cannot fit on the default device."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    limit = limit or psutil.virtual_memory().total
-    if needed_bytes > limit:
+    """Refuse a request that cannot fit."""
+    if needed_bytes > (limit := memory_bytes()):
         raise ValueError(
             f"{what} needs about {needed_bytes / 2**30:,.0f} GiB, but the device has "
             f"{limit / 2**30:,.0f} GiB. {instead}"

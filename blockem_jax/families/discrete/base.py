@@ -11,7 +11,7 @@ from blockem_jax.families.base import Evidence, Gain
 from blockem_jax.families.exponential import ByColumn, ExponentialFamily, Totals
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics.control import pad_axes, replace
-from blockem_jax.numerics.elementary import epsilon, grown, safe_divide, safe_log, weighted
+from blockem_jax.numerics.elementary import epsilon, moved_on_simplex, safe_log, weighted
 from blockem_jax.numerics.special import best_rate, poisson_log_prob, rate_gain
 
 # Keeps the past steps of a vanishing probability from dwarfing all others in `whiten`.
@@ -88,11 +88,7 @@ class Outcomes(ExponentialFamily):
         )
 
     def moved(self, change: Self, survey: PyTree) -> Self:
-        table = self.table()
-        # The step is measured against a size that its second-order term cannot blow up.
-        step = jnp.where(table > _NEGLIGIBLE**2, change.table(0.0), 0)
-        table = grown(table, jnp.maximum(step, -table))
-        return self.with_table(safe_divide(table, jnp.sum(table, axis=1, keepdims=True)))
+        return self.with_table(moved_on_simplex(self.table(), change.table(0.0), axis=1))
 
 
 class OnSimplex(Outcomes):

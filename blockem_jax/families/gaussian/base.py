@@ -123,7 +123,7 @@ class AbstractGaussian(TableFamily):
     def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
         shared = set(names) & set(self.ties)
         frozen = super().freezing(names, mask)
-        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))  # type: ignore[return-value]
+        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))
 
     def _resolution(self, mean: ByColumn, survey: Survey) -> ByColumn:
         floor = survey.variance_floor(mean)
@@ -201,7 +201,8 @@ class AbstractGaussian(TableFamily):
     @classmethod
     def template(cls, data: Any, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
-        return cls(ones, cls._spread_from(ones), columns=columns, **options)
+        make: Any = cls
+        return make(ones, cls._spread_from(ones), columns=columns, **options)
 
     def around(self, centres: ByColumn, rows: Rows) -> Self:
         _, variance = overall_moments(rows.values, rows.dense_weights(), full=False)

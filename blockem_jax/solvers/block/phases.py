@@ -19,6 +19,10 @@ from blockem_jax.solvers.block.focus import Focus
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
 from blockem_jax.solvers.block.schedule import Mask, Plan
 
+# In nats for each of its rows. A component that gains more has narrowed or jumped so far that its
+# statistics have few digits, so the exact objective must decide.
+_MOST_CERTIFIED_GAIN = 1.5
+
 
 class Candidate(NamedTuple):
     model: Mixture
@@ -85,9 +89,11 @@ def m_step(
     state = replace(state, statistics=statistics)
     report = measure_q_gain(state, gain, size, rows, Proof.Q_OR_OBJECTIVE)
     certified = jnp.isfinite(gain) & (report.q_gain >= -report.progress_rounding)
-    report = report._replace(
-        q_gain=jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
-    )
+    q_gain = jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
+    counts = jnp.maximum(statistics.counts, rows.summary.lightest)
+    leapt = jnp.any(plan.active & (block_gains > _MOST_CERTIFIED_GAIN * counts))
+    report = report._replace(q_gain=jnp.where(leapt, jnp.nan, q_gain))
+    certified &= ~leapt
     return Candidate(model, block_gains / rows.summary.total_weight, report, certified)
 
 

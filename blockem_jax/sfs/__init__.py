@@ -1,0 +1,22 @@
+"""Site frequency spectra from ANGSD's SAF files.
+
+sites = sfs.read_saf("A.saf.idx", "B.saf.idx")
+result = bem.fit(sfs.Spectrum.uniform(sites.shape), sites, bem.WindowEM(500, 100))
+"""
+
+from blockem_jax.sfs.formats import read_spectrum, write_spectra
+from blockem_jax.sfs.reading import read_saf
+from blockem_jax.sfs.resampling import bootstrap
+from blockem_jax.sfs.sites import Sites
+from blockem_jax.sfs.spectrum import Spectrum
+from blockem_jax.sfs.writing import write_saf
+
+__all__ = [
+    "Sites",
+    "Spectrum",
+    "bootstrap",
+    "read_saf",
+    "read_spectrum",
+    "write_saf",
+    "write_spectra",
+]

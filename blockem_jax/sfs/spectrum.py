@@ -1,0 +1,173 @@
+"""The site frequency spectrum as a latent model."""
+
+import math
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from blockem_jax.data import arrays
+from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Faults
+from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.numerics import hardware
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import moved_on_simplex
+from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.special import rate_gain
+from blockem_jax.sfs.sites import Sites
+
+Cells = Float[Array, "*bins"]
+
+# As in winsfs, every cell keeps this much, so that no site is impossible and cells can recover.
+_LEAST = float(np.finfo(np.float64).eps)
+# Keeps the past steps of a vanishing cell from dwarfing all others in `whiten`.
+_NEGLIGIBLE = 1e-9
+_COPIES_IN_A_FIT = 32
+
+
+def fold_sides(shape: tuple[int, ...]) -> np.ndarray:
+    """-1 for the cells that folding keeps, 1 for their mirror images, and 0 half-way."""
+    return np.sign(2 * sum(np.indices(shape, sparse=True)) - sum(shape) + len(shape))
+
+
+class Spectrum(LatentModel):
+    """The share of sites with each count of derived alleles, with one axis for each population.
+
+    `probabilities` may be counts, and are scaled to add up to 1. If `folded`, mirror cells share
+    one parameter, as in realSFS, and it is kept in the cell with fewer derived alleles.
+
+    The data is what `read_saf` gives, or one (sites, bins) array of likelihoods for each population.
+    """
+
+    probabilities: Cells
+    folded: bool = eqx.field(static=True)
+
+    def __init__(self, probabilities: Any, folded: bool = False) -> None:
+        cells = arrays.as_parameter(probabilities, "probabilities")
+        if cells.ndim == 0 or min(cells.shape) < 2:
+            raise ValueError(
+                f"A spectrum needs an axis of 2 or more bins for each population, not {cells.shape}."
+            )
+        if folded:
+            sides = fold_sides(cells.shape)
+            cells = jnp.where(sides < 0, cells + jnp.flip(cells), jnp.where(sides > 0, 0, cells))
+        self.probabilities, self.folded = cells / jnp.abs(jnp.sum(cells)), bool(folded)
+
+    @classmethod
+    def uniform(cls, shape: int | tuple[int, ...], folded: bool = False) -> Self:
+        size = math.prod(np.atleast_1d(shape).tolist())
+        hardware.require_memory(
+            8 * _COPIES_IN_A_FIT * size, f"A spectrum of shape {shape}", "Use fewer populations."
+        )
+        return cls(np.ones(shape), folded)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.probabilities.shape
+
+    def counts(self, n_sites: int) -> np.ndarray:
+        """The expected number of sites in each cell, in float64."""
+        cells = np.asarray(self.probabilities, np.float64)
+        return n_sites * (cells / cells.sum())
+
+    def _floored(self) -> Cells:
+        return self.probabilities + jax.lax.stop_gradient(
+            jnp.maximum(_LEAST - self.probabilities, 0)
+        )
+
+    def _mirrored(self, cells: Cells) -> Cells:
+        """Each cell plus the one that shares its parameter. The centre shares with itself."""
+        sides, number = fold_sides(self.shape), np.arange(cells.size).reshape(self.shape)
+        return cells + jnp.where((sides != 0) | (number == np.flip(number)), jnp.flip(cells), 0)
+
+    def e_step(
+        self, values: PyTree, weights: Float[Array, " tile"]
+    ) -> tuple[Cells, Float[Array, " tile"]]:
+        cells = self._floored()
+        if self.folded:
+            cells = jnp.where(fold_sides(self.shape) > 0, 0, cells)
+        tables, offset = values
+        pull, chance = _two_products(
+            self._mirrored(cells) if self.folded else cells, tables, weights
+        )
+        # Rounding leaves the sum off 1 by more than a late epoch gains.
+        largest = cells.ravel().at[jnp.argmax(cells)].add(-1)
+        log_chance = jnp.log(chance) - jax.lax.stop_gradient(jnp.sum(largest))
+        counts = cells * (self._mirrored(pull) if self.folded else pull)
+        return counts, log_chance if offset is None else log_chance + offset
+
+    @property
+    def tile_width(self) -> int:
+        return sum(self.shape) + 3 * self.probabilities.size // max(self.shape)
+
+    def m_step(self, statistics: Cells, rows: Rows) -> Self:
+        return replace(self, probabilities=statistics / jnp.sum(statistics))
+
+    def q(self, candidate: Self, statistics: Cells, rows: Rows) -> Scalar:
+        return jnp.sum(statistics * jnp.log(candidate._floored()))
+
+    def q_gain(self, candidate: Self, statistics: Cells, rows: Rows) -> tuple[Scalar, Scalar]:
+        gain, size = rate_gain(
+            self._floored(), candidate._floored(), statistics, jnp.sum(statistics)
+        )
+        return jnp.sum(gain), jnp.sum(size)
+
+    @property
+    def extrapolates(self) -> bool:
+        return True
+
+    def whiten(self, change: Self, rows: Rows) -> Cells:
+        return change.probabilities / jnp.sqrt(jnp.maximum(self.probabilities, _NEGLIGIBLE))
+
+    def moved(self, change: Self, rows: Rows) -> Self:
+        cells = moved_on_simplex(self.probabilities, change.probabilities, None)
+        return replace(self, probabilities=cells)
+
+    def read(self, data: Any, name: str) -> PyTree:
+        if isinstance(data, Sites):
+            return data.likelihoods, data.offset
+        is_several = isinstance(data, tuple | list) and all(np.ndim(own) == 2 for own in data)
+        tables = data if is_several else [data]
+        return tuple(arrays.as_table(table, name) for table in tables), None
+
+    def check_shapes(self, values: PyTree) -> None:
+        if values is not None and (bins := tuple(t.shape[1] for t in values[0])) != self.shape:
+            raise ValueError(f"The spectrum has shape {self.shape}, but the data has {bins} bins.")
+
+    def supports(self, values: PyTree) -> PyTree:
+        def usable(table: Array) -> Array:
+            return (table >= 0) & (table < jnp.inf) & jnp.any(table > 0, axis=1, keepdims=True)
+
+        return tuple(map(usable, values[0])), jax.tree.map(jnp.isfinite, values[1])
+
+    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+        return column, "A site needs likelihoods, not their logarithms, and one of them above 0"
+
+    def faults(self) -> Faults:
+        return {
+            "The spectrum has a negative cell. Make them all 0 or more.": self.probabilities < 0
+        }
+
+
+def _two_products(
+    cells: Cells, tables: tuple[Array, ...], weights: Float[Array, " tile"]
+) -> tuple[Cells, Float[Array, " tile"]]:
+    """The gradient of the weighted log-likelihood in the cells, and each site's likelihood."""
+    if len(tables) == 1:
+        chance = product("tb,b->t", tables[0], cells)
+        return product("t,tb->b", weights / chance, tables[0]), chance
+    # The population with most bins goes into the products, which keeps the joint rest narrow.
+    axis = int(np.argmax(cells.shape))
+    widest, others = tables[axis], [*tables[:axis], *tables[axis + 1 :]]
+    rest = others[0]
+    for table in others[1:]:
+        rest = (rest[:, :, None] * table[:, None]).reshape(len(rest), -1)
+    matrix = jnp.moveaxis(cells, axis, 0)
+    halfway = product("ta,ab->tb", widest, matrix.reshape(len(matrix), -1))
+    chance = jnp.sum(halfway * rest, axis=1)
+    pull = product("ta,tb->ab", widest, rest * (weights / chance)[:, None])
+    return jnp.moveaxis(pull.reshape(matrix.shape), 0, axis), chance
