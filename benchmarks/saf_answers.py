@@ -50,7 +50,9 @@ def misses(folder):
         "A.sfs on A": given("samples/A.sfs", a, -17383.079229),
         "D-E.sfs on D, E": given("samples/D-E.sfs", de, -54685.134529),
         "11 window epochs, A": against(windows(a, 11).model, a, "expected/A.window-11-epochs.sfs"),
-        "3 window epochs, D, E": against(windows(de, 3).model, de, "expected/D-E.window-3-epochs.sfs"),
+        "3 window epochs, D, E": against(
+            windows(de, 3).model, de, "expected/D-E.window-3-epochs.sfs"
+        ),
         "10 EM rounds, D, E": against(plain.model, de, "expected/D-E.em-10-rounds.realsfs"),
         "Maximum, A": against(maximum(False), a, None, -17377.2144),
         "Folded maximum, A": against(maximum(True), a, "expected/A.folded.realsfs", -16563.924),
@@ -61,7 +63,12 @@ def main(folder):
     narrow = misses(folder)
     with jax.enable_x64(True):
         wide = misses(folder)
-    columns = ("Check", "float64 log-likelihood", "float64 counts", "float32 relative log-likelihood")
+    columns = (
+        "Check",
+        "float64 log-likelihood",
+        "float64 counts",
+        "float32 relative log-likelihood",
+    )
     print_header("Differences from the published answers", *columns)
     for name, (miss, _, cells) in wide.items():
         print_row(name, f"{miss:.1e}", f"{cells:.1e}", f"{narrow[name][0] / narrow[name][1]:.1e}")

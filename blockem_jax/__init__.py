@@ -4,6 +4,9 @@ start = bem.init(bem.Gaussian, x, 8, key=jax.random.key(0))
 labels = bem.fit(start, x).model.predict(x)
 """
 
+from blockem_jax.analysis.bootstrap import Bootstrap, bootstrap
+from blockem_jax.analysis.conditioning import condition, impute
+from blockem_jax.analysis.sweeps import Sweep, sweep
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.data.tiles import fold
@@ -35,6 +38,7 @@ from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.starts import init
 from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
 from blockem_jax.fitting.steps import e_step, m_step
+from blockem_jax.fitting.stopping import Change
 from blockem_jax.io.checkpoints import Checkpoint
 from blockem_jax.io.files import load, save
 from blockem_jax.models.base import LatentModel
@@ -59,7 +63,9 @@ __all__ = [
     "Beta",
     "Binomial",
     "BlockEM",
+    "Bootstrap",
     "Categorical",
+    "Change",
     "Checkpoint",
     "Chunk",
     "ConvergenceWarning",
@@ -98,18 +104,23 @@ __all__ = [
     "Status",
     "Stream",
     "StudentT",
+    "Sweep",
     "Verdict",
     "WindowEM",
     "best",
+    "bootstrap",
+    "condition",
     "e_step",
     "fit",
     "fit_restarts",
     "fold",
+    "impute",
     "init",
     "iterates",
     "load",
     "m_step",
     "prepare",
     "save",
+    "sweep",
     "window_average",
 ]

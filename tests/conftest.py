@@ -11,6 +11,8 @@ if jax.__version_info__ < (0, 10):
 if not os.environ.get("BLOCKEM_TEST_OPTIMISED"):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + QUICK_COMPILE
 
+os.environ["MPLBACKEND"] = "agg"
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 hypothesis.settings.register_profile(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "io", "sfs"]
+LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "analysis", "io", "sfs"]
 
 
 def test_imports_point_only_downwards():

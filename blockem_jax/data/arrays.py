@@ -1,6 +1,7 @@
 """Turning what users pass into arrays, without silently changing their numbers."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -112,14 +113,14 @@ def _loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
     return isinstance(table, np.ndarray) and not np.can_cast(table.dtype, dtype)
 
 
-def refuse_rounded_columns(table: np.ndarray, dtype: np.dtype) -> None:
+def refuse_rounded_columns(table: np.ndarray, dtype: np.dtype, label: Callable[[int], Any]) -> None:
     """Raise if `dtype` is too coarse for the overall spread of a column."""
     if not _loses_digits(table, dtype) or table.ndim != 2:
         return
     probe = table[:: -(-len(table) // _PROBE_ROWS)].astype(np.float64)
     seen: dict[str, Any] = {"axis": 0, "keepdims": True, "where": ~np.isnan(probe)}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        refuse_rounded_clusters(table, dtype, np.mean(probe, **seen), np.std(probe, **seen))
+        refuse_rounded_clusters(table, dtype, np.mean(probe, **seen), np.std(probe, **seen), label)
 
 
 def refuse_rounded_clusters(
@@ -127,6 +128,7 @@ def refuse_rounded_clusters(
     dtype: np.dtype,
     centres: Float[AnyArray, "clusters columns"],
     spreads: Float[AnyArray, "clusters columns"],
+    label: Callable[[int], Any],
 ) -> None:
     """Raise if `dtype` is too coarse for the values around any of the `centres`."""
     if not _loses_digits(table, dtype):
@@ -144,7 +146,7 @@ def refuse_rounded_clusters(
         varies = spread > 1e-13 * abs(centre)
         if varies and np.std(near - near.astype(dtype)) > _HARMFUL_ROUNDING * spread:
             raise ValueError(
-                f"Column {column} of the data has values near {centre:.6g} that vary by about "
+                f"Column {label(int(column))!r} of the data has values near {centre:.6g} that vary by about "
                 f"{spread:.3g}, but {dtype} only resolves steps of about {step:.3g} there. "
                 "Subtract an offset from the column, or turn on float64 with "
                 "jax.config.update('jax_enable_x64', True)."

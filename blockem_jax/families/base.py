@@ -255,6 +255,11 @@ class Family(eqx.Module):
         return self.prior is not None
 
     @property
+    def ascends(self) -> bool:
+        """Whether the M-step never lowers the objective."""
+        return True
+
+    @property
     def ties(self) -> tuple[str, ...]:
         """The parameters that all components share."""
         return ()
@@ -290,8 +295,10 @@ class Family(eqx.Module):
 
     def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
         """The name of a refused cell's column, and what belongs there."""
-        label = column if self.columns is None else self.columns[column]
-        return label, f"{type(self).__name__} takes {self.support}"
+        return self.label(column), f"{type(self).__name__} takes {self.support}"
+
+    def label(self, column: int) -> Any:
+        return column if self.columns is None else self.columns[column]
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
         """Raise if `dtype` is too coarse for the rows around some component."""

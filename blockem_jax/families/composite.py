@@ -151,5 +151,9 @@ class Composite(Family):
         return any(part.has_prior for part in self.parts)
 
     @property
+    def ascends(self) -> bool:
+        return all(part.ascends for part in self.parts)
+
+    @property
     def ties(self) -> tuple[str, ...]:
         return tuple(name for part in self.parts for name in part.ties)

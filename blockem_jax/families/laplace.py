@@ -178,7 +178,9 @@ class Laplace(TableFamily):
         return can_be_squared(values)
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
-        refuse_rounded_clusters(given, dtype, self.location, math.sqrt(2) * np.asarray(self.scale))
+        refuse_rounded_clusters(
+            given, dtype, self.location, math.sqrt(2) * np.asarray(self.scale), self.label
+        )
 
     def around(self, centres: Points, rows: Rows) -> Self:
         _, variance = overall_moments(rows.values, rows.dense_weights(), full=False)

@@ -80,7 +80,7 @@ class StudentT(TableFamily):
         }
         core = object.__new__(Gaussian)
         fields = {name: value for name, value in vars(self).items() if name not in ("scale", "df")}
-        vars(core).update(fields, covariance=self.scale, frozen=frozen)
+        vars(core).update(fields, covariance=self.scale, frozen=frozen, ridge=None)
         return core
 
     def _with(self, core: Gaussian, df: PerComponent) -> Self:

@@ -12,6 +12,7 @@ from blockem_jax.fitting.host import Callback, Journal, burst, host_loop, warn_u
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import Run, begin, compiled_loop
 from blockem_jax.fitting.status import Status
+from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.task import (
     MAX_ROUNDS,
     PATIENCE,
@@ -36,7 +37,7 @@ def fit(
     sample_weight: Any = None,
     labels: Any = None,
     max_rounds: int = MAX_ROUNDS,
-    tol: float | None = TOL,
+    tol: float | Change | None = TOL,
     key: PRNGKeyArray | None = None,
     validation: Any = None,
     patience: int | None = PATIENCE,

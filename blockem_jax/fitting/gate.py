@@ -30,7 +30,8 @@ class Audit(NamedTuple):
     def fails(self, state: State, limits: Limits) -> Flag:
         """Whether an exact `state` lies below the certified bound. An unknown bound holds."""
         slack = self.rounding + state.rounding + limits.accept_tolerance
-        return state.objective < self.objective + _CERTIFIED_SHARE * self.certified - slack
+        bound = self.objective + _CERTIFIED_SHARE * self.certified - slack
+        return (state.objective < bound) & state.model.ascends
 
 
 def first_true(cases: list[tuple[ArrayLike, int]], otherwise: ArrayLike) -> Int[Array, ""]:
@@ -57,6 +58,7 @@ def judge(
     )
     certified = (proof == Proof.Q_OR_OBJECTIVE) & q_finite & (report.q_gain >= 0)
     fell = proposed.objective < state.objective - slack
+    fell &= state.model.ascends | (proof == Proof.OBJECTIVE)
     trail = audit._replace(certified=audit.certified + jnp.where(certified, report.q_gain, 0))
     verdict = first_true(
         [

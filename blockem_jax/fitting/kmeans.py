@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from blockem_jax.families.base import Mask
 from blockem_jax.models.mixture import first_largest
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.hardware import product
@@ -41,22 +42,27 @@ def squared_distances(centres: Centres, points: Points) -> Float[Array, "centres
     return jnp.maximum(norms - 2 * cross, 0)
 
 
-def nearest(centres: Centres, points: Points) -> Int[Array, " rows"]:
-    return first_largest(-squared_distances(centres, points))
+def nearest(centres: Centres, points: Points, live: Mask | None = None) -> Int[Array, " rows"]:
+    distances = squared_distances(centres, points)
+    return first_largest(
+        -(distances if live is None else jnp.where(live[:, None], distances, jnp.inf))
+    )
 
 
 def seed(
-    key: PRNGKeyArray, points: Points, weights: PerRow, size: int, anchors: Centres | None
+    key: PRNGKeyArray, points: Points, weights: PerRow, live: Mask, anchors: Centres | None
 ) -> tuple[Centres, Array]:
     """Greedy k-means++ centres, and their total squared distance."""
-    positions = jax.random.uniform(key, (size, 2 + int(math.log(size))), points.dtype)
+    positions = jax.random.uniform(key, (len(live), 2 + int(math.log(len(live)))), points.dtype)
     distance = jnp.full_like(weights, jnp.inf)
     if anchors is not None:
         to_anchors = jnp.nan_to_num(squared_distances(anchors, points), nan=jnp.inf, posinf=jnp.inf)
         distance = jnp.min(to_anchors, axis=0)
 
-    def add_centre(distance: PerRow, turn: tuple[Array, Array | None]) -> tuple[PerRow, Array]:
-        positions, anchor = turn
+    def add_centre(
+        distance: PerRow, turn: tuple[Array, Array, Array | None]
+    ) -> tuple[PerRow, Array]:
+        positions, counts, anchor = turn
         is_first = jnp.isinf(distance[0])
         pull = weights * jnp.where(is_first, 0, distance)
         positions = jnp.where(is_first, positions[0], positions)
@@ -64,9 +70,9 @@ def seed(
         options = anchored(options, None if anchor is None else anchor[None])
         outcomes = jnp.minimum(distance[None], squared_distances(options, points))
         best = jnp.argmin(product("kt,t->k", outcomes, weights))
-        return outcomes[best], options[best]
+        return jnp.where(counts, outcomes[best], distance), options[best]
 
-    distance, centres = jax.lax.scan(add_centre, distance, (positions, anchors))
+    distance, centres = jax.lax.scan(add_centre, distance, (positions, live, anchors))
     return centres, jnp.sum(weights * distance)
 
 
@@ -75,12 +81,18 @@ def anchored(centres: Centres, anchors: Centres | None) -> Centres:
 
 
 def lloyd(
-    centres: Centres, points: Points, weights: PerRow, anchors: Centres | None = None
+    centres: Centres,
+    points: Points,
+    weights: PerRow,
+    anchors: Centres | None = None,
+    live: Mask | None = None,
 ) -> Centres:
     padded = jnp.concatenate([jnp.ones_like(points[:1]), points]) * weights[None]
 
     def step(centres: Centres, _: None) -> tuple[Centres, None]:
-        members = jax.nn.one_hot(nearest(centres, points), len(centres), dtype=points.dtype, axis=0)
+        members = jax.nn.one_hot(
+            nearest(centres, points, live), len(centres), dtype=points.dtype, axis=0
+        )
         sums = product("kt,dt->kd", members, padded)
         means = jnp.where(sums[:, :1] > 0, safe_divide(sums[:, 1:], sums[:, :1]), centres)
         return anchored(means, anchors), None
@@ -89,14 +101,14 @@ def lloyd(
 
 
 def kmeans(
-    key: PRNGKeyArray, points: Points, weights: PerRow, size: int, anchors: Centres | None
+    key: PRNGKeyArray, points: Points, weights: PerRow, live: Mask, anchors: Centres | None
 ) -> Centres:
     """`anchors` holds the centres that are known, and NaN for the others."""
     seedings, costs = jax.lax.map(
-        partial(seed, points=points, weights=weights, size=size, anchors=anchors),
+        partial(seed, points=points, weights=weights, live=live, anchors=anchors),
         jax.random.split(key, _SEEDINGS),
     )
-    return lloyd(seedings[jnp.argmin(costs)], points, weights, anchors)
+    return lloyd(seedings[jnp.argmin(costs)], points, weights, anchors, live)
 
 
 def residual_deviation(points: Points, weights: PerRow, size: int) -> Float[Array, " dim"]:

@@ -20,6 +20,7 @@ from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import begin, compiled_loop
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.status import Status
+from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.task import (
     MAX_ROUNDS,
     PATIENCE,
@@ -54,7 +55,7 @@ def fit_restarts(
     sample_weight: Any = None,
     labels: Any = None,
     max_rounds: int = MAX_ROUNDS,
-    tol: float | None = TOL,
+    tol: float | Change | None = TOL,
     validation: Any = None,
     patience: int | None = PATIENCE,
     screen_rounds: int | None = None,
@@ -91,7 +92,7 @@ def fit_restarts(
             "A mesh spreads restarts over its devices, each with all the rows. That rules out "
             "streams, sharded rows, callbacks and timing."
         )
-    lanes = 1 if singly else _lanes(template, task, n_kept, split)
+    lanes = 1 if singly else count_lanes(template, task, n_kept, split)
     traced = is_traced((keys, moving, template))
 
     def together(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
@@ -143,11 +144,15 @@ def _starts(
             )
         first = family(key)
         return family, first, prepare(require_model(first), x, *known)
-    starter = Starter.of(family, x, n_components, *known, **options)
+    starter = (
+        family
+        if isinstance(family, Starter)
+        else Starter.of(family, x, n_components, *known, **options)
+    )
     return starter.start, starter.template, starter.rows
 
 
-def _lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | None) -> int:
+def count_lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | None = None) -> int:
     """How many restarts to run at once, in batches of even size."""
     numbers = 3 * model.least_data * len(task.rows) + 32 * count_parameters(model)
     most = hardware.lanes_at_once(numbers * task.rows.dtype.itemsize)

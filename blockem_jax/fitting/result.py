@@ -19,6 +19,7 @@ class History(eqx.Module):
     """
 
     objective: Float[Array, " rounds"]  # after the gate, so a rejected round repeats the last
+    gain: Float[Array, " rounds"]  # by how much the round changed it
     objective_exact: Bool[Array, " rounds"]
     q_gain: Float[Array, " rounds"]
     remaining: Float[Array, " rounds"]  # the stop rule's estimate of the gain still to come
@@ -36,7 +37,7 @@ class Result(eqx.Module):
 
     model: Any
     status: Any  # a `Status`, or an array of them under a JAX transform
-    objective: Float[Array, ""]  # log-likelihood of `model`, per unit of weight
+    objective: Float[Array, ""]  # log-likelihood plus log prior of `model`, per unit of weight
     rounds: Int[Array, ""]
     collapsed: Bool[Array, " components"]  # which components a floor holds up
     spiked: Bool[Array, ""]  # whether one of those rests on a handful of distinct rows

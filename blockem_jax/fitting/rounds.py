@@ -73,6 +73,7 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
 
     tol = jnp.asarray(task.tol, task.rows.dtype)
     trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, limits)
+    converged = jnp.where(task.by_change, jnp.abs(run.trend.change) < tol, converged)
     watch, overfits = run.watch, jnp.array(False)
     if watch is not None and task.held_out is not None:
         watch, overfits = watch.after(state, task.held_out)
@@ -83,6 +84,7 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
     )
     entry = History(
         objective=state.objective,
+        gain=state.objective - run.state.objective,
         objective_exact=state.exact,
         q_gain=report.q_gain,
         remaining=trend.remaining,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from blockem_jax.data.arrays import float_type
+from blockem_jax.data.arrays import float_type, to_device
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows, Summary
@@ -117,6 +117,13 @@ class Starter(eqx.Module):
             method = "given"
         return cls(cast(template, rows.dtype), rows, responsibilities, method)
 
+    def with_live(self, count: int) -> "Starter":
+        """With weight 0 for all but the first `count` components, so that shapes stay the same."""
+        weights = (np.arange(self.template.n_components) < count) / count
+        return replace(
+            self, template=replace(self.template, weights=to_device(weights, self.rows.dtype))
+        )
+
     def start(self, key: PRNGKeyArray) -> Mixture:
         model = _start(replace(self, rows=_in_memory(self.rows)), key)
         refuse_model(model)
@@ -160,7 +167,7 @@ def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
 
 
 def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
-    size, first = template.n_components, template.groups[0]
+    size, first, live = template.n_components, template.groups[0], template.weights > 0
     sample_key, centre_key = jax.random.split(key)
     sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
     weights = sample.dense_weights() / sample.summary.total_weight
@@ -184,15 +191,19 @@ def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key
         if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
             return model
         return _refine(
-            model, sample, kmeans.nearest(centres - centre[None], centred), np.ones(1, bool), True
+            model,
+            sample,
+            kmeans.nearest(centres - centre[None], centred, live),
+            np.ones(1, bool),
+            True,
         )[0]
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         scaling, key = choice
         points = centred / scaling[:, None]
         fixed = None if anchors is None else anchors / scaling[None]
-        centres = kmeans.kmeans(key, points, weights, size, fixed)
-        labels, from_labels = kmeans.nearest(centres, points), np.arange(_TRIAL_ROUNDS) == 0
+        centres = kmeans.kmeans(key, points, weights, live, fixed)
+        labels, from_labels = kmeans.nearest(centres, points, live), np.arange(_TRIAL_ROUNDS) == 0
         return _refine(
             broad(centre[None] + centres * scaling[None]), sample, labels, from_labels, soften=True
         )
@@ -281,6 +292,7 @@ def _refine(
             statistics = statistics._replace(groups=softened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.
         counts = jnp.where(statistics.counts == 0, rows.summary.lightest, statistics.counts)
+        counts = jnp.where(model.weights > 0, counts, 0)
         weights = full_update(counts) + 0 * counts  # NaN assignments must show
         stepped = Update(model, statistics, own, given=shares).maximise()
         return replace(stepped, weights=weights), seen.log_likelihood

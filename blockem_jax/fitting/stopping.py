@@ -23,6 +23,12 @@ _MOST_RECESSION = 0.9
 _SWEEPS_TO_SEE_JITTER = 12
 
 
+class Change(NamedTuple):
+    """A `tol` with scikit-learn's rule: stop one round after the objective changes by less."""
+
+    bound: Any
+
+
 class Path(NamedTuple):
     """Where the parameters were some sweeps ago, and the sum of their squared steps since."""
 
@@ -46,12 +52,23 @@ class Trend(NamedTuple):
     quiet_rounds: Int[Array, ""]
     quiet_sweep: Flag  # whether every round of this sweep gained under tol
     remaining: Scalar
+    change: Scalar  # in the objective, over the last accepted round
     path: Path
 
     @classmethod
     def empty(cls, state: State) -> "Trend":
         zero, path = jnp.zeros_like(state.objective), Path.setting_out(state.model)
-        return cls(zero, zero, zero, zero + 1, jnp.int32(0), jnp.array(True), zero + jnp.inf, path)
+        return cls(
+            zero,
+            zero,
+            zero,
+            zero + 1,
+            jnp.int32(0),
+            jnp.array(True),
+            zero + jnp.inf,
+            zero + jnp.inf,
+            path,
+        )
 
 
 def _parameters(model: Any) -> list[Array]:
@@ -95,6 +112,7 @@ def follow(
     quiet = gain < tol
     ongoing = trend._replace(
         path=path,
+        change=new.objective - old.objective,
         gain_per_move=gain_per_move,
         this_sweep=trend.this_sweep + gain,
         quiet_rounds=jnp.where(quiet, trend.quiet_rounds + 1, 0),

@@ -11,6 +11,7 @@ from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.options import as_interval, as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Stream, as_stream
+from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.validation import HeldOut
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast
@@ -34,6 +35,7 @@ class Task(NamedTuple):
     rows: Rows
     tol: ArrayLike  # -inf for none, and NaN for a traced one that is not valid
     held_out: HeldOut | None
+    by_change: ArrayLike  # see `Change`
 
     def checked(self, outcome: T, model: Any) -> T:
         """`outcome`, unless a stream failed in making it."""
@@ -64,6 +66,7 @@ def read_task(
     require_model(model)
     if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be an instance such as EM() or BlockEM(), not {solver!r}.")
+    by_change, tol = (True, tol.bound) if isinstance(tol, Change) else (False, tol)
     if is_traced(tol):
         tol = jnp.where(tol < 0, jnp.nan, tol)
     else:
@@ -89,7 +92,7 @@ def read_task(
         except (TypeError, ValueError) as error:
             raise type(error)(f"In validation: {error}") from None
         held_out = HeldOut(held_rows, as_interval(patience, "patience"))
-    return Task(solver.calibrated(model, rows), rows, tol, held_out)
+    return Task(solver.calibrated(model, rows), rows, tol, held_out, by_change)
 
 
 def _solver_for(rows: Rows, solver: Solver | None) -> Solver:

@@ -135,6 +135,11 @@ class LatentModel(eqx.Module):
         return False
 
     @property
+    def ascends(self) -> bool:
+        """Whether the M-step never lowers the objective. If not, only leaps are gated on that."""
+        return True
+
+    @property
     def has_statistics(self) -> bool:
         """Whether the M-step needs only the statistics, and never reads the rows again."""
         return True

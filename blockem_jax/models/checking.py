@@ -39,8 +39,8 @@ def converted(leaf: arrays.AnyArray, dtype: np.dtype, name: str, model: "LatentM
 
 def refuse_rounded(model: "LatentModel", given: PyTree, dtype: np.dtype) -> None:
     if not model.keeps_integers:
-        for table in jax.tree.leaves(given):
-            arrays.refuse_rounded_columns(table, dtype)
+        for path, table in jax.tree.leaves_with_path(given):
+            arrays.refuse_rounded_columns(table, dtype, lambda n, at=path: model.explain(at, n)[0])  # type: ignore[misc]
 
 
 def cast(model: T, dtype: np.dtype) -> T:

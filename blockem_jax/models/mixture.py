@@ -239,6 +239,10 @@ class Mixture(LatentModel):
         return all(group.extrapolates for group in self.groups)
 
     @property
+    def ascends(self) -> bool:
+        return all(group.ascends for group in self.groups)
+
+    @property
     def has_statistics(self) -> bool:
         return all(group.has_statistics for group in self.groups)
 

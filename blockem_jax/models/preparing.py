@@ -18,7 +18,7 @@ from blockem_jax.data.streams import Stream, as_stream
 from blockem_jax.models import checking
 from blockem_jax.models.checking import cast, checked_summary, refuse_model, refuse_rows
 from blockem_jax.models.streaming import Reader, prepare_stream
-from blockem_jax.numerics.control import pad_axes, replace, when
+from blockem_jax.numerics.control import pad_axes, replace, take, when
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
@@ -122,7 +122,7 @@ def score_rows(score: Score, model: Model, x: Any) -> Any:
     scores, summary = _score(score, cast(model, dtype), rows, dtype)
     if not isinstance(x, Rows):  # those were checked, and rows of weight 0 may hold anything
         refuse_rows(model, replace(rows, summary=summary), given, "x")
-    return scores[:-padding] if padding and jax.process_count() == 1 else scores
+    return take(scores, slice(-padding)) if padding and jax.process_count() == 1 else scores
 
 
 def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
@@ -134,8 +134,8 @@ def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
         rows = Rows(jax.device_put(batch.values), None, unknown)
         scores, summary = _score(score, cast(model, reader.dtype), rows, reader.dtype)
         refuse_rows(model, replace(rows, summary=summary), batch.values, "x", first)
-        parts.append(np.asarray(scores)[:count])
-    return np.concatenate(parts)
+        parts.append(take(jax.device_get(scores), slice(count)))
+    return jax.tree.map(lambda *own: np.concatenate(own), *parts)
 
 
 @partial(jax.jit, static_argnames=("score", "dtype"))
@@ -147,6 +147,9 @@ def _score(score: Score, model: Model, rows: Rows, dtype: np.dtype) -> tuple[Arr
     def marked() -> Array:
         cells = jax.tree.leaves(model.supports(rows.values))
         good = jnp.all(jnp.stack([ok.reshape(len(ok), -1).all(axis=1) for ok in cells]), axis=0)
-        return jnp.where(pad_axes(good, scores), scores, jnp.nan if scores.dtype == dtype else -1)
+        return jax.tree.map(
+            lambda own: jnp.where(pad_axes(good, own), own, jnp.nan if own.dtype == dtype else -1),
+            scores,
+        )
 
     return when(~summary.valid, marked, scores), summary

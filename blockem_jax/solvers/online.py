@@ -12,7 +12,8 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.preparing import prepare
-from blockem_jax.numerics.control import all_finite, choose, replace
+from blockem_jax.numerics.control import all_finite, choose, replace, take
+from blockem_jax.numerics.merging import merge
 from blockem_jax.solvers.circle import Circle, averages_statistics
 
 
@@ -22,6 +23,7 @@ class OnlineState(eqx.Module):
     updates: Int[Array, ""]
     skipped: Int[Array, ""]  # chunks that were not valid, or led to a model that was not finite
     total_weight: Scalar
+    total_statistics: Any
     circle: Circle
 
 
@@ -52,7 +54,9 @@ class OnlineEM(eqx.Module):
         refuse_model(model)
         circle = Circle.empty(model, rows, self.window, averages_statistics(model, self.average))
         zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
-        return OnlineState(model, zero + jnp.nan, none, none, zero, circle)
+        return OnlineState(
+            model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle
+        )
 
     def update(
         self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
@@ -70,10 +74,22 @@ def _update(state: OnlineState, rows: Rows) -> OnlineState:
     seen, total = model.expect(rows), state.total_weight + weight
     # A prior weighs against all the rows so far.
     whole = replace(rows, summary=replace(rows.summary, total_weight=total))
+    statistics, fallback = state.total_statistics, model
+    if model.has_statistics:  # what the window sees too little of rests on all the rows so far
+        statistics = merge(statistics, seen.statistics)
+        fallback = model.m_step(statistics, whole)
     place = state.updates % window
-    after, circle = state.circle.visit(model, place, window, seen.statistics, weight, whole, model)
+    after, circle = state.circle.visit(
+        model, place, window, seen.statistics, weight, whole, fallback
+    )
     advanced = OnlineState(
-        after, seen.log_likelihood / weight, state.updates + 1, state.skipped, total, circle
+        after,
+        seen.log_likelihood / weight,
+        state.updates + 1,
+        state.skipped,
+        total,
+        statistics,
+        circle,
     )
     good = rows.summary.valid & all_finite((after, seen.statistics))
     return choose(good, advanced, replace(state, skipped=state.skipped + 1))

@@ -112,7 +112,7 @@ class Categorical(OnSimplex):
 
     def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
         labels = self.categories[column] if self.categories else range(self.sizes[column])
-        return super().explain(path, column)[0], f"The categories there are {list(labels[:20])}"
+        return self.label(column), f"The categories there are {list(labels[:20])}"
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
         return (cells[None] == self._codes(cells).T[..., None]).astype(cells.dtype), 0.0

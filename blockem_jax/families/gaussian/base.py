@@ -39,6 +39,7 @@ class Target(NamedTuple):
 class AbstractGaussian(TableFamily):
     mean: eqx.AbstractVar[ByColumn]
     min_variance: eqx.AbstractVar[ByColumn | None]
+    ridge: eqx.AbstractVar[PerComponent | None]
     tied: eqx.AbstractVar[bool]
     is_full: ClassVar[bool] = False
     main: ClassVar[str] = "mean"
@@ -90,6 +91,10 @@ class AbstractGaussian(TableFamily):
         if self.tied:
             pooled = jnp.sum(moments.scatter, axis=0, keepdims=True) / jnp.sum(count)
             moments = replace(moments, scatter=pad_axes(count, pooled) * pooled)
+        if self.ridge is not None:
+            moments = moments.widened(
+                jnp.broadcast_to((self.ridge * count)[:, None], self.mean.shape)
+            )
         return Target.of(moments, count)
 
     def m_step(self, evidence: Evidence) -> Self:
@@ -104,6 +109,10 @@ class AbstractGaussian(TableFamily):
 
     def log_prior(self) -> PerComponent:
         return self._q(Target.of(*self._prior_evidence()))
+
+    @property
+    def ascends(self) -> bool:
+        return self.ridge is None
 
     @property
     def ties(self) -> tuple[str, ...]:
@@ -168,6 +177,8 @@ class AbstractGaussian(TableFamily):
         if self.min_variance is not None:
             message = "min_variance is negative for component {index}. Make it 0 or more."
             faults[message] = self.min_variance < 0
+        if self.ridge is not None:
+            faults["ridge is negative for component {index}. Make it 0 or more."] = self.ridge < 0
         if self.tied:
             spread = getattr(self, self.spread_name)
             message = (
@@ -181,7 +192,7 @@ class AbstractGaussian(TableFamily):
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
         variance = np.asarray(self._variance_on_host())
-        arrays.refuse_rounded_clusters(given, dtype, self.mean, np.sqrt(variance))
+        arrays.refuse_rounded_clusters(given, dtype, self.mean, np.sqrt(variance), self.label)
 
     def _variance_on_host(self) -> Any:
         """`column_variance`, without the programs that slicing on the device would compile."""
@@ -214,6 +225,12 @@ class AbstractGaussian(TableFamily):
     def soften(self, statistics: Moments, row_weight: Float[Array, ""]) -> Moments:
         extra = row_weight * statistics.pooled_variance
         return statistics.widened(jnp.broadcast_to(extra, statistics.mean.shape))
+
+
+def read_ridge(ridge: Any, mean: ByColumn) -> PerComponent | None:
+    if ridge is None:
+        return None
+    return arrays.broadcast_parameter(ridge, "ridge", mean.shape[:-1], mean.dtype)
 
 
 def read_parameters(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.families.base import Gain
-from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters
+from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.fast import FastDiagonal
 from blockem_jax.families.gaussian.missing import MissingDiagonal
@@ -26,6 +26,7 @@ class _AxisAligned(AbstractGaussian):
     mean: ByColumn
     variance: Array
     min_variance: ByColumn | None
+    ridge: PerComponent | None
     tied: bool = eqx.field(static=True)
     variance_axes: ClassVar[int]
 
@@ -35,6 +36,7 @@ class _AxisAligned(AbstractGaussian):
         variance: Any,
         min_variance: Any = None,
         *,
+        ridge: Any = None,
         tied: bool = False,
         prior: Any = None,
         missing: bool = False,
@@ -44,6 +46,7 @@ class _AxisAligned(AbstractGaussian):
         self.mean, self.variance, self.min_variance = read_parameters(
             name, mean, variance, "variance", self.variance_axes, min_variance, tied
         )
+        self.ridge = read_ridge(ridge, self.mean)
         if prior is not None:
             stack = self.mean.shape[:-1]
             prior = require_prior(prior, NormalInverseGamma, name).spread(

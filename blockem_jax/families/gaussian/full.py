@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.families.base import Faults, Gain
 from blockem_jax.families.gaussian import floors
-from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters
+from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredFull
 from blockem_jax.families.gaussian.fast import FastFull
 from blockem_jax.families.gaussian.missing import MissingFull
@@ -35,6 +35,8 @@ class Gaussian(AbstractGaussian):
 
     - `min_variance` (one number, or one for each column) keeps fits from going narrower in any
       direction.
+    - `ridge` is added to every variance in each M-step, as scikit-learn's `reg_covar` is. Rounds
+      are then not ascent steps.
     - `tied`: all components share one covariance, which may be given once.
     - `prior`: a `NormalInverseWishart`.
     - `missing`: NaN cells are marginalised out.
@@ -44,6 +46,7 @@ class Gaussian(AbstractGaussian):
     mean: ByColumn
     covariance: Matrices
     min_variance: ByColumn | None
+    ridge: PerComponent | None
     tied: bool = eqx.field(static=True)
     is_full: ClassVar[bool] = True
     spread_name: ClassVar[str] = "covariance"
@@ -54,6 +57,7 @@ class Gaussian(AbstractGaussian):
         covariance: Any,
         min_variance: Any = None,
         *,
+        ridge: Any = None,
         tied: bool = False,
         prior: Any = None,
         missing: bool = False,
@@ -63,6 +67,7 @@ class Gaussian(AbstractGaussian):
         self.mean, self.covariance, self.min_variance = read_parameters(
             name, mean, covariance, "covariance", 2, min_variance, tied
         )
+        self.ridge = read_ridge(ridge, self.mean)
         if prior is not None:
             stack = self.mean.shape[:-1]
             prior = require_prior(prior, NormalInverseWishart, name).spread(

@@ -1,0 +1,1 @@
+"""What users do with fits: choosing among them, their uncertainty, and conditioning."""

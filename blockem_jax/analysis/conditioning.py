@@ -1,0 +1,108 @@
+"""Gaussian mixtures given some of their columns."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from blockem_jax.data.arrays import as_numbers, to_device
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tiles import map_rows
+from blockem_jax.families.base import Family
+from blockem_jax.families.gaussian import missing
+from blockem_jax.families.gaussian.base import AbstractGaussian
+from blockem_jax.families.gaussian.full import Gaussian
+from blockem_jax.families.kernel import Scores
+from blockem_jax.families.product import Product
+from blockem_jax.families.stacks import normalise
+from blockem_jax.models.checking import refuse_model
+from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
+from blockem_jax.models.preparing import score_rows
+from blockem_jax.numerics import linalg
+from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.hardware import product
+
+
+def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
+    """The mixture over the other columns, given one value for some. Use `vmap` for many.
+
+        bem.condition(model, {0: 1.5, 2: -0.3})
+
+    Columns go by number, or by name if the model was fitted to a table.
+    """
+    family = getattr(model, "components", None)
+    if not isinstance(family, AbstractGaussian):
+        raise TypeError("condition needs a Mixture of one stack of Gaussians.")
+    refuse_model(model)
+    names, row = family.columns or (), jnp.full(family.dim, jnp.nan, family.mean.dtype)
+    known = set()
+    for column, value in given.items():
+        place: Any = names.index(column) if column in names else column
+        if not isinstance(place, int | np.integer) or not -family.dim <= place < family.dim:
+            raise ValueError(
+                f"The model has no column {column!r}: {list(names or range(family.dim))}."
+            )
+        row = row.at[place].set(to_device(as_numbers(value, f"Column {column!r}"), row.dtype))
+        known.add(place % family.dim)
+    rest = np.array([place for place in range(family.dim) if place not in known], int)
+    if not len(rest):
+        raise ValueError("Every column is given, so none is left. Use posterior for the weights.")
+    density, offset, covariance = missing.condition(
+        family.mean, family._covariance_matrix(), row[:, None]
+    )
+    weights, _ = normalise(density + jnp.log(model.weights)[:, None])
+    spread = getattr(family, family.spread_name)
+    if isinstance(family, Gaussian):
+        spread = linalg.symmetrise(jnp.moveaxis(covariance[..., 0], -1, 0)[:, rest][:, :, rest])
+    elif spread.ndim == 2:
+        spread = spread[:, rest]
+    make: Any = type(family)
+    mean, columns = (
+        (family.mean + offset[..., 0].T)[:, rest],
+        [names[n] for n in rest] if names else None,
+    )
+    return Mixture(weights[:, 0], make(mean, spread, columns=columns))
+
+
+def impute(model: Mixture, x: Any) -> PyTree:
+    """`x` with each NaN in a Gaussian's columns replaced by its mean, given the rest of the row.
+
+    For regression, make the column to predict NaN. A `Product` gives one array for each part.
+    """
+    family = getattr(model, "components", None)
+    parts = family.parts if isinstance(family, Product) else [family]
+    if not any(isinstance(part, AbstractGaussian) for part in parts):
+        raise TypeError("impute needs a Mixture of one stack of Gaussians, alone or in a Product.")
+    return score_rows(_imputed, replace(model, components=_allowing_holes(family)), x)
+
+
+def _allowing_holes(family: Any) -> Family:
+    if isinstance(family, Product):
+        return replace(family, parts=tuple(map(_allowing_holes, family.parts)))
+    return replace(family, missing=True) if isinstance(family, AbstractGaussian) else family
+
+
+def _imputed(model: Mixture, rows: Rows) -> PyTree:
+    kernels = careful_kernels(model.weights, model.groups)
+
+    def body(values: PyTree) -> PyTree:
+        return _filled(model.components, values, normalise(all_scores(kernels, values))[0])
+
+    return map_rows(body, rows, pass_width(kernels, [model.n_components]))
+
+
+def _filled(family: Family, values: PyTree, shares: Scores) -> PyTree:
+    if isinstance(family, Product):
+        pairs = zip(family.part_names, family.parts, strict=True)
+        return {name: _filled(part, values[name], shares) for name, part in pairs}
+    if not isinstance(family, AbstractGaussian):
+        return values
+    expected: Array = product("kt,kd->td", shares, family.mean)
+    if isinstance(family, Gaussian):
+        offset = missing.condition(family.mean, family.covariance, values.T).offset
+        expected += jnp.sum(shares[None] * offset, axis=1).T
+    return jax.lax.select(jnp.isnan(values), expected, values)

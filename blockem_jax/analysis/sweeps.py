@@ -1,0 +1,194 @@
+"""Choosing the number of components, and the family."""
+
+import dataclasses
+import inspect
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from blockem_jax.analysis.printing import as_text
+from blockem_jax.data.feeds import raise_source_error
+from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.families.base import Recipe
+from blockem_jax.families.stacks import normalise
+from blockem_jax.fitting.host import progress_bar
+from blockem_jax.fitting.ranking import Marks
+from blockem_jax.fitting.restarts import fit_restarts
+from blockem_jax.fitting.result import Result
+from blockem_jax.fitting.starts import Starter
+from blockem_jax.fitting.status import ConvergenceWarning, Status
+from blockem_jax.fitting.task import refuse_rounded_fit
+from blockem_jax.models.base import Scalar
+from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
+from blockem_jax.models.preparing import prepare
+from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.numerics.elementary import weighted
+
+Criterion = Literal["bic", "aic", "icl", "held_out"]
+# Every K up to this shares one compilation; beyond it, each doubling does.
+_FIRST_WIDTH = 16
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sweep:
+    """One fit for each family and K. `pandas.DataFrame(sweep.table)` makes a dataframe of it."""
+
+    table: dict[str, list[Any]]
+    results: list[Result]  # one for each row of the table
+    criterion: str
+    best_row: int
+
+    @property
+    def best(self) -> Result:
+        return self.results[self.best_row]
+
+    @property
+    def model(self) -> Mixture:
+        return self.best.model
+
+    def __repr__(self) -> str:
+        marks = ["*" * (row == self.best_row) for row in range(len(self.results))]
+        return as_text({"": marks} | self.table)
+
+
+def sweep(
+    families: Any,
+    x: Any,
+    n_components: Iterable[int],
+    *,
+    key: PRNGKeyArray | None = None,
+    n_restarts: int = 8,
+    criterion: Criterion = "bic",
+    validation: Any = None,
+    sample_weight: Any = None,
+    labels: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Sweep:
+    """`fit_restarts` for each K in `n_components`, and each family if `families` is a list.
+
+        model = bem.sweep([bem.Gaussian, bem.DiagonalGaussian], x, range(1, 9)).model
+
+    The lowest `criterion` wins, or for "held_out" the highest likelihood of `validation`. As in
+    `best`, failed fits and spikes on a few rows lose to all others.
+    """
+    if criterion not in ("bic", "aic", "icl", "held_out"):
+        raise ValueError(f"criterion must be 'bic', 'aic', 'icl' or 'held_out', not {criterion!r}.")
+    if criterion == "held_out" and validation is None:
+        raise ValueError("criterion='held_out' needs validation data.")
+    if not isinstance(n_components, Iterable):
+        raise TypeError(
+            f"n_components must list the sizes to try, such as range(1, {n_components})."
+        )
+    if is_traced((x, key, jnp.add(0, 0))):
+        raise TypeError(
+            "sweep returns models of unlike shapes, so it cannot run under a transform."
+        )
+    sizes = sorted({as_count(size, "Each of n_components") for size in n_components})
+    families = families if isinstance(families, list) else [families]
+    if not sizes or not families:
+        raise ValueError("sweep needs at least one family and one number of components.")
+    for_fit = {
+        name: options.pop(name)
+        for name in inspect.signature(fit_restarts).parameters
+        if name in options
+    }
+    for_fit |= {"n_restarts": n_restarts, "key": as_key(key), "progress": False}
+    entries, results = [], []
+    with progress_bar(progress, len(families) * len(sizes), "fit") as bar:
+        for family in families:
+            for starter, size in _starters(family, x, sizes, sample_weight, labels, options):
+                with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                    result = fit_restarts(starter, starter.rows, **for_fit)
+                if result.status == Status.INTERRUPTED:
+                    raise KeyboardInterrupt
+                scores = _criteria(result, starter.rows, validation)
+                entries.append({"family": _name(family), "n_components": size} | scores)
+                results.append(without_padding(result, size))
+                bar.update()
+    table = {name: [entry[name] for entry in entries] for name in entries[0]}
+    loss = np.nan_to_num(
+        np.array(table[criterion]) * (-1 if criterion == "held_out" else 1), nan=np.inf
+    )
+    row = int(np.lexsort((loss, [int(Marks.of(result).demerits) for result in results]))[0])
+    refuse_rounded_fit(results[row].model, x, starter.rows)
+    if (status := results[row].status) != Status.CONVERGED and for_fit.get("tol", 0) is not None:
+        warnings.warn(
+            f"The best fit stopped with {status}. {status.message}", ConvergenceWarning, 2
+        )
+    return Sweep(table, results, criterion, row)
+
+
+def _starters(
+    family: Any, x: Any, sizes: list[int], weights: Any, labels: Any, options: Any
+) -> Any:
+    """A starter for each size, padded so that many have one shape."""
+    widest = Starter.of(family, x, sizes[-1], weights, labels, **options)
+    if widest.rows.labels is not None and int(widest.rows.labels.max()) >= sizes[0]:
+        raise ValueError(f"labels name more components than {sizes[0]}, the fewest in the sweep.")
+    group = widest.template.groups[0]
+    made = {sizes[-1]: widest}
+    for size in sizes:
+        limit = max(_FIRST_WIDTH, 1 << (size - 1).bit_length())
+        # A prior on a shared parameter is divided among the components, padding and all.
+        width = size if group.ties and group.has_prior else max(n for n in sizes if n <= limit)
+        if width not in made:
+            made[width] = replace(widest, template=take(widest.template, slice(width)))
+        yield made[width].with_live(size), size
+
+
+def without_padding(result: Result, size: int) -> Result:
+    def trimmed(tree: Any) -> Any:
+        return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:size]), tree)
+
+    return replace(result, model=trimmed(result.model), collapsed=trimmed(result.collapsed))
+
+
+def _criteria(result: Result, rows: Rows, validation: Any) -> dict[str, Any]:
+    model, total = result.model, float(rows.summary.total_weight)
+    log_likelihood, doubt = map(float, raise_source_error(_totals(model, rows), rows))
+    count = int(model.n_parameters)
+    bic = count * math.log(total) - 2 * log_likelihood
+    scores = {"n_parameters": count, "log_likelihood": log_likelihood, "bic": bic}
+    scores |= {"aic": 2 * (count - log_likelihood), "icl": bic + 2 * doubt}
+    if validation is not None:
+        held = prepare(model, validation)
+        scores["held_out"] = float(
+            raise_source_error(_totals(model, held), held)[0] / held.summary.total_weight
+        )
+    return scores | {"status": str(result.status), "spiked": bool(result.spiked)}
+
+
+@jax.jit
+def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
+    """The log-likelihood, and how far below it that of the likeliest labels lies."""
+    kernels = careful_kernels(model.weights, model.groups)
+
+    def body(tile: Tile) -> TileOutput:
+        scores = all_scores(kernels, tile.values, tile.labels)
+        _, whole = normalise(scores)
+        parts = (whole, whole - jnp.max(scores, axis=0))
+        return TileOutput(tuple(jnp.sum(weighted(tile.weights, part)) for part in parts))
+
+    return scan_tiles(body, rows, pass_width(kernels, [model.n_components])).total
+
+
+def _name(family: Any) -> str:
+    if isinstance(family, Recipe):
+        shown = (
+            k if v is True else f"{k}={v}" if np.isscalar(v) else k
+            for k, v in family.options.items()
+        )
+        return f"{family.family.__name__}({', '.join(shown)})"
+    if isinstance(family, Mapping | tuple):
+        return " x ".join(map(_name, family.values() if isinstance(family, Mapping) else family))
+    return getattr(family, "__name__", type(family).__name__)
