@@ -6,31 +6,32 @@ import os
 
 import numpy as np
 
-from benchmarks import converge, memory, partial_rounds, peers, restarts, rounds
+from benchmarks import peers
 
-
-def windows(rng, options):
-    # Imported late, so that the processes of the other benchmarks do not all load JAX.
-    from benchmarks.windows import run
-
-    run(rng, options)
-
-
+# Each is imported only when it runs, so that the processes of the others do not all load JAX.
 BENCHMARKS = {
-    "rounds": rounds.standard,
-    "neighbours": rounds.neighbours,
-    "restarts": restarts.run,
-    "memory": memory.run,
-    "partial": partial_rounds.run,
-    "converge": converge.default_solver,
-    "blocks": converge.block_solver,
-    "windows": windows,
+    "rounds": "rounds.standard",
+    "neighbours": "rounds.neighbours",
+    "dropin": "rounds.drop_in",
+    "restarts": "restarts.run",
+    "memory": "memory.run",
+    "partial": "partial_rounds.run",
+    "converge": "converge.default_solver",
+    "blocks": "converge.block_solver",
+    "windows": "windows.run",
+    "families": "families.run",
+    "learned": "learned.run",
+    "streams": "streams.run",
+    "spectra": "spectra.passes",
+    "saf": "spectra.simulated",
+    "precision": "spectra.precision",
+    "operations": "operations.run",
+    "first": "first_call.run",
 }
-ON_REQUEST = {"large": rounds.large}
 
 
 def main():
-    known = BENCHMARKS | ON_REQUEST
+    known = BENCHMARKS
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}")
     parser.add_argument("--seed", type=int, help="fresh each time by default")
@@ -41,13 +42,18 @@ def main():
         "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
     )
     parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
+    parser.add_argument("--without", nargs="*", default=[], help="peers of other families to skip")
+    parser.add_argument("--float64", action="store_true", help="for operations")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")
     seed = int.from_bytes(os.urandom(3)) if options.seed is None else options.seed
     print(f"Seed {seed}, JAX {importlib.metadata.version('jax')}, {os.cpu_count()} CPU cores.")
     for name in options.names or BENCHMARKS:
-        known[name](np.random.default_rng(seed), options)
+        module, function = known[name].split(".")
+        getattr(importlib.import_module(f"benchmarks.{module}"), function)(
+            np.random.default_rng(seed), options
+        )
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -17,6 +19,9 @@ class Timing(NamedTuple):
 
 
 def peak_mib():
+    # On Linux getrusage would include the peak of the process that started this one.
+    if (status := Path("/proc/self/status")).exists():
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) / 2**10
     units = 2**20 if sys.platform == "darwin" else 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units
 

@@ -48,7 +48,7 @@ def blockem(problem):
     )
 
 
-def sklearn_model(start, **options):
+def sklearn_model(start, estimator=None, **options):
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
 
@@ -56,7 +56,7 @@ def sklearn_model(start, **options):
     precisions = (
         np.linalg.inv(np.float64(start.covariances)) if start.full else 1 / start.covariances
     )
-    return GaussianMixture(
+    return (estimator or GaussianMixture)(
         len(start.weights),
         covariance_type="full" if start.full else "diag",
         weights_init=start.weights / start.weights.sum(dtype=np.float64),
@@ -66,12 +66,19 @@ def sklearn_model(start, **options):
     )
 
 
-def sklearn(problem):
+def sklearn(problem, **options):
     def run(rounds):
-        model = sklearn_model(problem.start, max_iter=rounds, tol=0).fit(problem.x)
+        model = sklearn_model(problem.start, max_iter=rounds, tol=0, **options).fit(problem.x)
         return Parameters(model.weights_, model.means_, model.covariances_)
 
     return run
+
+
+def drop_in(problem):
+    import blockem_jax as bem
+    from blockem_jax.sklearn import GaussianMixture
+
+    return sklearn(problem, estimator=GaussianMixture, solver=bem.EM())
 
 
 def gmmx(problem):

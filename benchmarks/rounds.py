@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks import peers
 from benchmarks.harness import Timing, isolated, print_header, print_row, time_calls
-from benchmarks.problems import Shape, blobs
+from benchmarks.problems import Parameters, Problem, Shape, blobs
 
 SHAPES = [
     Shape(1_000_000, 1, 8, False),
@@ -15,12 +15,6 @@ SHAPES = [
     Shape(50_000, 64, 16, True),
     Shape(200_000, 32, 64, False),
     Shape(100_000, 128, 256, False),
-]
-GPU_SHAPES = [
-    Shape(10_000_000, 2, 16, True),
-    Shape(1_000_000, 16, 32, True),
-    Shape(500_000, 64, 16, True),
-    Shape(1_000_000, 128, 1024, False),
 ]
 ROUNDS = 20
 # Means that differ by more than this, in standard deviations, are a different answer.
@@ -84,5 +78,29 @@ def neighbours(rng, options):
     compare("A round of EM, on nearby shapes", [neighbour(s, rng) for s in SHAPES], rng, options)
 
 
-def large(rng, options):
-    compare("A round of EM, at GPU sizes", GPU_SHAPES, rng, options)
+def time_estimator(adapter, shape, seed, dtype):
+    x, start = blobs(shape, seed)
+    run = adapter(Problem(x.astype(dtype), Parameters(*(a.astype(dtype) for a in start))))
+    return time_calls(
+        lambda: run(ROUNDS // 2),
+        lambda: run(ROUNDS // 2 if adapter is peers.drop_in else 1),
+        budget_seconds=1,
+    )
+
+
+def drop_in(rng, options):
+    print_header(
+        "The drop-in with EM: speed-up over scikit-learn, ten rounds", "Shape", "float32", "float64"
+    )
+    for shape in SHAPES:
+        seed, ratios = int(rng.integers(2**31)), []
+        for dtype in (np.float32, np.float64):
+            ours, theirs = (
+                isolated(time_estimator, a, shape, seed, dtype, limit_seconds=2 * options.limit)
+                for a in (peers.drop_in, peers.sklearn)
+            )
+            theirs = _if_agreeing(theirs, ours)
+            ratios.append(
+                f"{theirs.seconds / ours.seconds:.1f}" if isinstance(theirs, Timing) else theirs
+            )
+        print_row(shape, *ratios)

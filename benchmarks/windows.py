@@ -80,7 +80,7 @@ def run(rng, options):
             print_row(
                 f"{n_rows:,}",
                 name,
-                f"{np.median(speed):.1f}{misses}",
+                f"{np.nanmedian(speed):.1f}{misses}",
                 f"{blocks.mean():.4f}",
                 f"{windows.mean():.4f}",
                 f"{1e6 * training.mean():+.0f}",
