@@ -13,7 +13,6 @@ import zarr
 
 import blockem_jax as bem
 from blockem_jax.data import streams
-from blockem_jax.fitting.rounds import advance
 from blockem_jax.numerics import hardware
 from tests.support import KEY, TRIANGLE, assert_close, clusters, failing_fit, objective, overlapping
 
@@ -73,9 +72,9 @@ def test_every_source_gives_the_fit_and_scores_of_memory(kind, tmp_path, in_memo
 
 def test_other_chunk_sizes_compile_nothing(in_memory):
     bem.fit(START, ragged(X), bem.EM(), **TEN)
-    compiled = advance._cache_size()
-    assert_close(bem.fit(START, ragged(X, 1), bem.EM(), **TEN).model, in_memory.model, 1e-5)
-    assert advance._cache_size() == compiled
+    with jax.no_tracing():
+        model = bem.fit(START, ragged(X, 1), bem.EM(), **TEN).model
+    assert_close(model, in_memory.model, 1e-5)
 
 
 def test_weights_labels_and_a_family_that_rereads():

@@ -30,7 +30,7 @@ from blockem_jax.models.base import Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
 from blockem_jax.models.preparing import prepare
-from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
 from blockem_jax.numerics.elementary import weighted
 
 Criterion = Literal["bic", "aic", "icl", "held_out"]
@@ -89,7 +89,7 @@ def sweep(
         raise TypeError(
             f"n_components must list the sizes to try, such as range(1, {n_components})."
         )
-    if is_traced((x, key, jnp.add(0, 0))):
+    if is_traced((x, key)) or is_tracing():
         raise TypeError(
             "sweep returns models of unlike shapes, so it cannot run under a transform."
         )

@@ -1,6 +1,5 @@
 """A fit as pure functions: begin, any number of rounds, conclude. Both loops call these."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from blockem_jax.fitting.validation import HeldOut, Watch
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import is_sound
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
+from blockem_jax.numerics.programs import program, program_with_static
 from blockem_jax.solvers.base import Flag, Report, State
 from blockem_jax.solvers.em import report_on
 
@@ -36,7 +36,7 @@ class Run(NamedTuple):
         return self.status == Status.MAX_ROUNDS
 
 
-@jax.jit
+@program
 def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
     rows, held_out = task.rows, task.held_out
     valid = rows.summary.valid & is_sound(model) & ~jnp.isnan(task.tol)
@@ -96,7 +96,7 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
     return choose(run.going, after, run)._replace(state=state, trend=trend, watch=watch), entry
 
 
-@partial(jax.jit, static_argnames="capacity")
+@program_with_static("capacity")
 def advance(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> tuple[Run, History]:
     """Up to `n_rounds` rounds, and a history with room for `capacity`."""
     step = jax.jit(one_round)  # one trace then serves both the shapes and the loop
@@ -145,7 +145,7 @@ def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
     )
 
 
-@jax.jit
+@program
 def _details(task: Task, state: State) -> PyTree:
     return task.solver.details(state, task.rows)
 

@@ -29,6 +29,7 @@ from blockem_jax.models.mixture_weights import full_update
 from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import choose, held_constant, is_traced, replace, take
 from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.programs import program
 
 _FEWEST_SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_PER_COMPONENT = 64
@@ -151,7 +152,7 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
     return Mixture(even, groups if is_several else groups[0], prior=prior)
 
 
-@jax.jit
+@program
 def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
     fixed = held_constant(starter)
     model = _search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)

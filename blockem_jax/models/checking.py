@@ -14,6 +14,7 @@ from blockem_jax.data.rows import Rows, Summary
 from blockem_jax.data.tiles import fold
 from blockem_jax.families.base import Faults
 from blockem_jax.numerics.control import held_constant, is_traced, replace
+from blockem_jax.numerics.programs import program
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
@@ -126,7 +127,7 @@ def refuse_rows(model: "LatentModel", rows: Rows, given: PyTree, name: str, firs
             raise ValueError(f"{where} has {value} at row {first + row}, column {label!r}. {cure}")
 
 
-@jax.jit
+@program
 def model_faults(model: "LatentModel") -> list[Faults]:
     """Everything that can be wrong with the parameters, the most basic first."""
     not_finite = {

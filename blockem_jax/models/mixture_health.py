@@ -10,6 +10,7 @@ from blockem_jax.models.base import Health
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.numerics.control import when
+from blockem_jax.numerics.programs import program
 
 # A handful is this many distinct rows beyond the fewest that determine a component.
 _SPARE_ROWS = 3
@@ -23,7 +24,7 @@ def diagnose(update: Update) -> Health:
     return Health(collapsed, spiked)
 
 
-@jax.jit
+@program
 def _floored(update: Update) -> tuple[Array, Array]:
     """Which components need a floor, and which need it in more directions than the data does."""
     directions = [
@@ -37,7 +38,7 @@ def _floored(update: Update) -> tuple[Array, Array]:
     )
 
 
-@jax.jit
+@program
 def _on_a_handful(update: Update) -> Array:
     groups = update.model.groups
     sizes = [group.n_components for group in groups]

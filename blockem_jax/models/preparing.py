@@ -1,7 +1,6 @@
 """From the user's data to checked rows, wherever they are kept."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -19,6 +18,7 @@ from blockem_jax.models import checking
 from blockem_jax.models.checking import cast, checked_summary, refuse_model, refuse_rows
 from blockem_jax.models.streaming import Reader, prepare_stream
 from blockem_jax.numerics.control import pad_axes, replace, take, when
+from blockem_jax.numerics.programs import program_with_static
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
@@ -100,7 +100,7 @@ def _placed(
     return Rows(values, weights, unknown, labels, split=split), dtype, labels_hold
 
 
-@partial(jax.jit, static_argnames="dtype")
+@program_with_static("dtype")
 def _summarise(model: "LatentModel", rows: Rows, labels_hold: Any, dtype: np.dtype) -> Any:
     summary = checked_summary(model, rows, dtype)
     survey = model.survey(replace(rows, summary=summary))
@@ -138,7 +138,7 @@ def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
     return jax.tree.map(lambda *own: np.concatenate(own), *parts)
 
 
-@partial(jax.jit, static_argnames=("score", "dtype"))
+@program_with_static("score", "dtype")
 def _score(score: Score, model: Model, rows: Rows, dtype: np.dtype) -> tuple[Array, Any]:
     # The survey comes from the model alone, so that a row's score does not depend on the others.
     summary = checked_summary(model, rows, dtype)

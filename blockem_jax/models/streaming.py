@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from blockem_jax.data import arrays
@@ -16,7 +15,7 @@ from blockem_jax.data.rows import Rows, Summary, count_rows
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.models import checking
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
@@ -32,7 +31,7 @@ class Reader:
     """A stream's chunks as a model reads them, in the type of the fit."""
 
     def __init__(self, model: "LatentModel", stream: Stream) -> None:
-        if is_traced((model, jnp.add(0, 0))):
+        if is_traced(model) or is_tracing():
             raise TypeError(
                 "A stream needs the host loop. Under a JAX transform pass an array in memory, or "
                 "give OnlineEM one chunk at a time."

@@ -52,6 +52,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_tracing() -> bool:
+    """Whether this runs under `jit`, which arguments that are closed over would not show."""
+    return is_traced(jax.device_put(0))
+
+
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
     leaves = [leaf for leaf in jax.tree.leaves(tree) if eqx.is_inexact_array(leaf)]
     return jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in leaves], bool))

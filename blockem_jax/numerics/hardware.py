@@ -15,6 +15,8 @@ _CPU_PIECE_BYTES = 2**22
 _ACCELERATOR_PIECE_BYTES = 2**26
 PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
+# XLA runs a matrix product with fewer results than this as a plain loop.
+_FEWEST_CPU_PRODUCTS = 15
 _FEWEST_TILE_ROWS = 128
 _MOST_CPU_TILE_ROWS = 4096
 _MOST_ACCELERATOR_TILE_ROWS = 2**20
@@ -52,9 +54,19 @@ def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> 
 
 def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
     """a @ b.T, with the taller operand first: CPU libraries repack the second one."""
+    if on_cpu() and len(a) * len(b) < _FEWEST_CPU_PRODUCTS:
+        return jnp.stack([product("mt,t->m", a, row) for row in b], axis=1)
     if len(a) < len(b):
         return jax.lax.optimization_barrier(inner_products(b, a)).T
     return jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), PRECISION)
+
+
+def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> Float[Array, " n"]:
+    """weights @ table. For wide rows, a CPU's matrix product is quicker even at twice the work."""
+    if not on_cpu() or table.shape[1] < 24:
+        return product("t,tn->n", weights, table)
+    twice = jax.lax.optimization_barrier(jnp.stack([weights, weights]))
+    return jax.lax.optimization_barrier(product("mt,tn->mn", twice, table))[0]
 
 
 def sum_over_tile(

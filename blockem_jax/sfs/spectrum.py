@@ -158,8 +158,9 @@ def _two_products(
 ) -> tuple[Cells, Float[Array, " tile"]]:
     """The gradient of the weighted log-likelihood in the cells, and each site's likelihood."""
     if len(tables) == 1:
-        chance = product("tb,b->t", tables[0], cells)
-        return product("t,tb->b", weights / chance, tables[0]), chance
+        table = jax.lax.optimization_barrier(tables[0])  # fused with its slicing, it is slow
+        chance = product("tb,b->t", table, cells)
+        return hardware.add_rows(weights / chance, table), chance
     # The population with most bins goes into the products, which keeps the joint rest narrow.
     axis = int(np.argmax(cells.shape))
     widest, others = tables[axis], [*tables[:axis], *tables[axis + 1 :]]

@@ -12,7 +12,7 @@ from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.numerics.control import choose, is_traced, replace, when
+from blockem_jax.numerics.control import choose, is_traced, is_tracing, replace, when
 from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
 from blockem_jax.solvers.block import phases, schedule
 from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
@@ -135,8 +135,7 @@ class BlockEM(Solver):
             )
         if self.cost_model == "structural" or self.measured is not None:
             return self
-        # Under `jit` even a sum of constants is traced, which closed-over arguments would hide.
-        if is_traced((model, rows, jnp.add(0, 0))):
+        if is_traced((model, rows)) or is_tracing():
             raise TypeError(
                 "cost_model='measured' needs the host loop. Use 'structural' under a transform."
             )
