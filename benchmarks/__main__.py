@@ -44,6 +44,8 @@ def main():
     parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
     parser.add_argument("--without", nargs="*", default=[], help="peers of other families to skip")
     parser.add_argument("--float64", action="store_true", help="for operations")
+    parser.add_argument("--sizes", nargs="*", default=["small", "large"], help="for operations")
+    parser.add_argument("--modes", type=int, default=3, help="how many of direct, jit and vmap")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")

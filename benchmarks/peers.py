@@ -146,6 +146,42 @@ def torchgmm(problem):
     return run
 
 
+def plain_torch(problem):
+    """EM as one would write it: matrix products over all the rows at once."""
+    import torch
+
+    x, *start = torch_data(problem.x, *problem.start)
+
+    def full_round(weights, means, covariances):
+        whiteners = torch.linalg.inv(torch.linalg.cholesky(covariances))
+        distances = (((x - means[:, None]) @ whiteners.mT) ** 2).sum(2)
+        peaks = weights.log() + whiteners.diagonal(dim1=1, dim2=2).log().sum(1)
+        shares = torch.softmax(peaks[:, None] - distances / 2, 0)
+        counts = shares.sum(1, keepdim=True)
+        means = shares @ x / counts
+        offsets = x - means[:, None]
+        return (
+            counts[:, 0] / len(x),
+            means,
+            (offsets * shares[..., None]).mT @ offsets / counts[..., None],
+        )
+
+    def diagonal_round(weights, means, variances):
+        peaks = weights.log() - (variances.log() + means**2 / variances).sum(1) / 2
+        shares = torch.softmax(peaks + x @ (means / variances).T - x**2 @ (0.5 / variances).T, 1)
+        counts = shares.sum(0)[:, None]
+        means = shares.T @ x / counts
+        return counts[:, 0] / len(x), means, shares.T @ x**2 / counts - means**2
+
+    def run(rounds):
+        parameters = start
+        for _ in range(rounds):
+            parameters = (full_round if problem.start.full else diagonal_round)(*parameters)
+        return Parameters(*(a.cpu().numpy() for a in parameters))
+
+    return run
+
+
 PEERS = {"sklearn": sklearn, "gmmx": gmmx, "pomegranate": pomegranate, "torchgmm": torchgmm}
 # These compile for a given number of rounds or shape, so their first call is not timed.
 COMPILED = (blockem, gmmx)

@@ -7,7 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
+
+import blockem_jax as bem
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "analysis", "io", "sfs"]
@@ -32,6 +35,11 @@ def test_importing_loads_no_extras_and_starts_no_backend():
     subprocess.run([sys.executable, "-c", check], check=True, cwd=ROOT)
 
 
+def test_the_reference_lists_every_public_name():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in bem.__all__ if f"`{name}`" not in reference] == []
+
+
 def examples(page):
     text = page.read_text(encoding="utf-8")
     if page.suffix == ".ipynb":
@@ -52,4 +60,5 @@ PAGES = [page for page in FILES if examples(page)]
 def test_examples_run(page):
     names = {"__name__": "example"}
     exec("\n".join(examples(page)), names)
+    plt.close("all")
     assert "bem" in names

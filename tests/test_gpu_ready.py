@@ -1,0 +1,68 @@
+"""What can be checked for a GPU without one."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import blockem_jax as bem
+from blockem_jax import sfs
+from blockem_jax.data.tiles import Layout
+from blockem_jax.numerics import hardware
+from tests.saved_models import every_part
+from tests.support import KEY, finish, launch, mixture
+
+
+@pytest.fixture
+def _as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def table(*shape):
+    return jax.ShapeDtypeStruct((1_000_000, *shape), np.float32)
+
+
+def fits():
+    columns = {name: table(1) for name in "cdefghijkn"} | {
+        name: table(2) for name in ("a, b", "l", "m")
+    }
+    return {
+        "start and default solver": (
+            lambda x: bem.fit(bem.init(bem.Gaussian, x, 32, key=KEY), x),
+            table(16),
+        ),
+        "every family": (lambda x: bem.fit(every_part(), x, bem.EM()), columns),
+        "spectrum": (
+            lambda x: bem.fit(sfs.Spectrum.uniform((9, 7)), x, bem.WindowEM()),
+            (table(9), table(7)),
+        ),
+    }
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("name", fits())
+def test_every_product_states_its_precision_and_nothing_returns_to_the_host(name):
+    fit, data = fits()[name]
+    text = jax.jit(lambda x: fit(x).model).trace(data).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_tiles_are_few_and_large():
+    model = mixture(bem.DiagonalGaussian, np.zeros((1024, 128)))
+    runs, per_run, size = Layout.of(jax.eval_shape(bem.prepare, model, table(128)), 257 + 2 * 1024)
+    assert runs * per_run <= 10
+    assert size >= 100_000
+
+
+def test_the_gpu_check_runs_in_its_small_mode():
+    table = finish(launch("benchmarks.gpu_check", "--small"))
+    assert table.count("| ok |") == 4
+    assert all(stage in table for stage in ("sweep", "floor", "times ours"))
