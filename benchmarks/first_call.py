@@ -13,7 +13,7 @@ from benchmarks.harness import clock, print_header, print_row
 OURS = """
 import sys, numpy as np, jax, blockem_jax as bem
 programs = []
-jax.monitoring.register_event_duration_secs_listener(lambda name, seconds, **_: programs.append(name))
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: programs.append(name))
 x, size = np.load(sys.argv[1]), int(sys.argv[2])
 start = bem.init(bem.Gaussian, x, size, min_variance=float(sys.argv[3]) or None)
 print(float(bem.fit(start, x, tol=1e-3).objective), sum("backend_compile" in p for p in programs))

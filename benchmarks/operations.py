@@ -132,7 +132,7 @@ def run(rng, options):
     ]
     for size in options.sizes:
         print_header(
-            f"{SIZES[size]}, {dtype.__name__}: ms for a call, of {ROUNDS} rounds if it is a solver or family",
+            f"{SIZES[size]}, {dtype.__name__}: ms a call; fits run {ROUNDS} rounds",
             *(
                 "Operation",
                 "Direct",

@@ -170,8 +170,8 @@ class GaussianMixture(mixture.GaussianMixture):
         if first:
             if len(x) < self.n_components:
                 raise ValueError(
-                    f"Expected n_samples >= n_components but got n_components = {self.n_components}, "
-                    f"n_samples = {len(x)}"
+                    f"Expected n_samples >= n_components but got n_components = "
+                    f"{self.n_components}, n_samples = {len(x)}"
                 )
             self._check_parameters(x, xp=np)
         if sample_weight is None:

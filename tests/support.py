@@ -1,5 +1,6 @@
 """Data, and answers worked out without the library."""
 
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
@@ -131,3 +132,19 @@ def finish(process):
     output, _ = process.communicate(timeout=400)
     assert process.returncode == 0
     return output
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of all programs that JAX compiles meanwhile."""
+    names = []
+
+    def note(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

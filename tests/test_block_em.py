@@ -206,7 +206,7 @@ def test_a_false_certificate_fails_the_audit(interval):
     _, good = sabotaged(max_rounds=1)
     guards = Safeguards(objective_audit_interval=interval)
     # The lie begins with the second update, so the first round is the last to pass an audit.
-    start = Saboteur.start(GRID + 0.5, 1, error=0.3, q_bias=5.0)
+    start = Saboteur.start(GRID + 0.5, 1, error=0.3, q_bias=1.0)
     result = failing_fit(start, problem()[1], bem.BlockEM(0.25, safeguards=guards), max_rounds=5)
     assert result.status == Status.AUDIT_FAILED
     assert result.rounds == (5 if interval is None else 4)

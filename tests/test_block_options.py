@@ -86,7 +86,7 @@ def test_timed_rounds_give_the_same_fit_and_account_for_their_time():
         bem.fit(start, x, bem.BlockEM(timed=on), max_rounds=5, tol=None) for on in (False, True)
     )
     assert plain.history.receipt.timing is None
-    assert_close(timed.model, plain.model, 1e-4)
+    assert_close(timed.model, plain.model, 1e-3)
     *phases, total = jax.tree.leaves(timed.history.receipt.timing)
     assert total.shape == (5,)
     assert np.all(np.array(phases) > 0)

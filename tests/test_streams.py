@@ -14,7 +14,16 @@ import zarr
 import blockem_jax as bem
 from blockem_jax.data import streams
 from blockem_jax.numerics import hardware
-from tests.support import KEY, TRIANGLE, assert_close, clusters, failing_fit, objective, overlapping
+from tests.support import (
+    KEY,
+    TRIANGLE,
+    assert_close,
+    clusters,
+    compilations,
+    failing_fit,
+    objective,
+    overlapping,
+)
 
 START, SORTED = overlapping(bem.DiagonalGaussian, 60_000)
 X = np.random.default_rng(0).permutation(SORTED)
@@ -72,8 +81,9 @@ def test_every_source_gives_the_fit_and_scores_of_memory(kind, tmp_path, in_memo
 
 def test_other_chunk_sizes_compile_nothing(in_memory):
     bem.fit(START, ragged(X), bem.EM(), **TEN)
-    with jax.no_tracing():
+    with compilations() as names:
         model = bem.fit(START, ragged(X, 1), bem.EM(), **TEN).model
+    assert not names
     assert_close(model, in_memory.model, 1e-5)
 
 

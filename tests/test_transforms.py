@@ -1,6 +1,5 @@
 """The same fit under jit, vmap, scan and export, and what does not recompile."""
 
-import contextlib
 import re
 
 import chex
@@ -12,27 +11,11 @@ import pytest
 import blockem_jax as bem
 from blockem_jax import Status
 from tests import support
-from tests.support import KEY, assert_close, overlapping
+from tests.support import KEY, assert_close, compilations, overlapping
 
 START, X = overlapping(bem.DiagonalGaussian)
 SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2), bem.Auto()]
 every_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s).__name__)
-
-
-@contextlib.contextmanager
-def compilations():
-    """The names of all programs that JAX compiles meanwhile."""
-    names = []
-
-    def note(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_compilations_are_seen():

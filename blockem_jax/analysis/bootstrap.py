@@ -35,7 +35,7 @@ _SETTINGS = ("prior", "frozen", "min_variance", "ridge", "optimiser_state")
 
 
 class Bootstrap(eqx.Module):
-    """Refits of `model`. Those that failed are left out of the summaries, which are model-shaped."""
+    """Refits of `model`. The summaries are model-shaped, and leave out those that failed."""
 
     model: Any
     replicates: Any  # with a leading axis, and components in the order of `model`'s

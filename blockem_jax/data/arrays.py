@@ -146,7 +146,8 @@ def refuse_rounded_clusters(
         varies = spread > 1e-13 * abs(centre)
         if varies and np.std(near - near.astype(dtype)) > _HARMFUL_ROUNDING * spread:
             raise ValueError(
-                f"Column {label(int(column))!r} of the data has values near {centre:.6g} that vary by about "
+                f"Column {label(int(column))!r} of the data has values near {centre:.6g} that "
+                "vary by about "
                 f"{spread:.3g}, but {dtype} only resolves steps of about {step:.3g} there. "
                 "Subtract an offset from the column, or turn on float64 with "
                 "jax.config.update('jax_enable_x64', True)."

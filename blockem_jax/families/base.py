@@ -162,7 +162,8 @@ class Family(eqx.Module):
         frozen, shape = dict(self.frozen or {}), self.stack_shape
         mask = jnp.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - 1)), shape)
         for name in set(names) & set(self.parameter_counts):
-            frozen[name] = jnp.maximum(frozen.get(name, 0), mask)
+            own = jnp.full_like(mask, jnp.max(mask)) if name in self.ties else mask
+            frozen[name] = jnp.maximum(frozen.get(name, 0), own)
         return replace(self, frozen=frozen or None)
 
     def unless_frozen(self, name: str, new: Array) -> Array:

@@ -1,6 +1,5 @@
 """Multivariate Student t components: Gaussians whose rows each have a hidden precision."""
 
-from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -142,11 +141,6 @@ class StudentT(TableFamily):
 
     def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
         return self._with(self._core.overlaid(new._core, taken), super().overlaid(new, taken).df)
-
-    def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
-        shared = set(names) & set(self.ties)
-        frozen = super().freezing(names, mask)
-        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))
 
     def whiten(self, change: Self, survey: Survey) -> PyTree:
         return self._core.whiten(change._core, survey), change.df / self.df / 2**0.5

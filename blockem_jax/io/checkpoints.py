@@ -68,8 +68,8 @@ class Checkpoint(Journal):
             saved = jax.device_get(layout.decode(contents["identity"][name], arrays, None))
             if len(saved) != len(own) or not all(map(_alike, saved, own)):
                 raise ValueError(
-                    f"{self.path} is the checkpoint of a fit with another {name}. Repeat that call, "
-                    "or choose another path, or delete the file to start afresh."
+                    f"{self.path} is the checkpoint of a fit with another {name}. Repeat that "
+                    "call, choose another path, or delete the file to start afresh."
                 )
 
     def record(self, progress: Progress, force: bool = False) -> None:

@@ -162,7 +162,7 @@ class LatentModel(eqx.Module):
         )
 
     def check_shapes(self, values: PyTree) -> None:
-        """Raise if the shapes of the model, or of `values` if given, are wrong."""
+        """Raise if the shapes of the model, or of `values` unless that is None, are wrong."""
 
     def faults(self) -> Faults:
         """What is wrong with the parameters, beyond not being finite."""

@@ -109,6 +109,7 @@ def _summarise(model: "LatentModel", rows: Rows, labels_hold: Any, dtype: np.dty
 
 def score_rows(score: Score, model: Model, x: Any) -> Any:
     """`score` for each row of `x`. Under a transform, a bad row gives NaN, or -1 for a label."""
+    model.check_shapes(None)
     refuse_model(model)
     if (stream := as_stream(x)) is not None:
         return _score_stream(score, model, stream)

@@ -95,9 +95,7 @@ def _start(options: argparse.Namespace, shape: tuple[int, ...]) -> sfs.Spectrum:
 
 def _reported(result: bem.Result, what: str) -> Any:
     status = result.status
-    _say(
-        f"{what}: {status} after {result.rounds} epochs, log-likelihood {result.objective:.9g} a site"
-    )
+    _say(f"{what}: {status} after {result.rounds} epochs, {result.objective:.9g} nats a site")
     if status == bem.Status.INTERRUPTED:
         raise KeyboardInterrupt
     if has_failed(status):
@@ -109,7 +107,7 @@ def _reported(result: bem.Result, what: str) -> Any:
 
 def _estimate(options: argparse.Namespace) -> list[np.ndarray]:
     def report(now: bem.Round) -> None:
-        _say(f"Epoch {now.number}: log-likelihood {now.objective:.9g} a site, {now.seconds:.1f} s")
+        _say(f"Epoch {now.number}: {now.objective:.9g} nats a site, {now.seconds:.1f} s")
 
     sites = sfs.read_saf(*options.paths, stream=options.stream or None)
     _say(f"{len(sites):,} sites in {len(sites.contigs):,} contigs, with {sites.shape} bins")

@@ -63,7 +63,7 @@ class SiteStream(Stream):
         return self._n_sites
 
     def _cut(self, name: str, contig: int, most: int) -> list[Slab]:
-        """Runs that cover the same positions in all populations, with up to `most` sites in each."""
+        """Runs over the same positions in all populations, with up to `most` sites in each."""
         sizes = [population.contigs[name].n_sites for population in self.populations]
         firsts, slabs = [0] * len(sizes), []
         while all(first < size for first, size in zip(firsts, sizes, strict=True)):

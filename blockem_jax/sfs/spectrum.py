@@ -40,7 +40,7 @@ class Spectrum(LatentModel):
     `probabilities` may be counts, and are scaled to add up to 1. If `folded`, mirror cells share
     one parameter, as in realSFS, and it is kept in the cell with fewer derived alleles.
 
-    The data is what `read_saf` gives, or one (sites, bins) array of likelihoods for each population.
+    The data is what `read_saf` gives, or each population's (sites, bins) likelihoods.
     """
 
     probabilities: Cells
@@ -50,7 +50,7 @@ class Spectrum(LatentModel):
         cells = arrays.as_parameter(probabilities, "probabilities")
         if cells.ndim == 0 or min(cells.shape) < 2:
             raise ValueError(
-                f"A spectrum needs an axis of 2 or more bins for each population, not {cells.shape}."
+                f"A spectrum needs 2 or more bins for each population, not {cells.shape}."
             )
         if folded:
             sides = fold_sides(cells.shape)

@@ -1,7 +1,6 @@
 """What the three covariance types share."""
 
 import abc
-from collections.abc import Collection
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -128,11 +127,6 @@ class AbstractGaussian(TableFamily):
     def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
         merged = super().overlaid(new, taken)
         return merged._tied_to(merged, jnp.argmax(jnp.asarray(taken)))
-
-    def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
-        shared = set(names) & set(self.ties)
-        frozen = super().freezing(names, mask)
-        return TableFamily.freezing(frozen, shared, jnp.full_like(mask, jnp.max(mask)))
 
     def _resolution(self, mean: ByColumn, survey: Survey) -> ByColumn:
         floor = survey.variance_floor(mean)
