@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Packages are installed uncompiled, so let Python keep the bytecode of those that it uses.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench gpu-check clean
 
@@ -9,7 +11,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

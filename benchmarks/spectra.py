@@ -15,7 +15,7 @@ from blockem_jax import sfs
 
 SHAPES = {(41,): 2_000_000, (81, 21): 400_000, (41, 41): 400_000, (81, 21, 11): 100_000}
 INDIVIDUALS, DEPTH, ERROR = 20, 2.0, 0.005
-ROUNDS, BATCH = 20, 100_000
+ROUNDS, BATCH, MOST_EPOCHS = 20, 100_000, 100
 
 
 def numpy_round(cells, tables):
@@ -156,7 +156,9 @@ def simulated(rng, options):
     solvers = {"WindowEM(500, 100)": bem.WindowEM(500, 100), "EM": bem.EM(), "default": None}
     for name, solver in solvers.items():
         bem.fit(start, rows, solver, max_rounds=0, tol=None)
-        seconds, result = clock(lambda solver=solver: bem.fit(start, rows, solver, tol=1e-6))
+        seconds, result = clock(
+            lambda solver=solver: bem.fit(start, rows, solver, tol=1e-6, max_rounds=MOST_EPOCHS)
+        )
         counts, seen = result.model.counts(len(sites)), truth > 0
         divergence = np.sum(
             truth[seen] * np.log(truth[seen] / np.maximum(counts[seen], 1e-9))

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -5,13 +6,17 @@ import jax
 import pytest
 
 # The suite is nearly all compilation, which these flags make three times as quick.
-QUICK_COMPILE = " --xla_backend_optimization_level=0"
+QUICK_COMPILE = " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 10):
     QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 if not os.environ.get("BLOCKEM_TEST_OPTIMISED"):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + QUICK_COMPILE
 
 os.environ["MPLBACKEND"] = "agg"
+
+# Tracing makes millions of objects, and lowering walks the stack for each operation.
+gc.set_threshold(200_000, 20, 20)
+jax.config.update("jax_traceback_in_locations_limit", 1)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

@@ -194,3 +194,15 @@ def test_online_updates_in_a_scan_are_an_epoch_of_window_em_and_skip_bad_chunks(
     assert (state.updates, state.skipped) == (30, 1)
     with pytest.raises(ValueError, match="nan at row 0"):
         online.update(state, holed[7])
+
+
+def test_a_stream_of_tables_sorted_by_category():
+    table = pa.table({"x": SORTED[::100, 0], "kind": np.repeat(["c", "a", "b"], 200)})
+    stream = bem.Stream(lambda: table.to_batches(90))
+    start = bem.init(bem.Product, stream, 3)
+    assert start.components["kind"].categories == (("a", "b", "c"),)
+    assert_close(
+        bem.fit(start, stream, bem.EM(), **TEN).model,
+        bem.fit(start, table, bem.EM(), **TEN).model,
+        1e-4,
+    )

@@ -77,3 +77,17 @@ def test_an_impossible_row_is_named_and_has_no_effect_at_weight_zero(solver):
     x[17] = 0
     assert ignored.status == bem.Status.CONVERGED
     assert_close(ignored.model, bem.fit(start, x, solver, sample_weight=weights).model, 0)
+
+
+def test_a_family_with_its_own_constructor_can_be_started_and_frozen():
+    class Own(Coin):
+        def __init__(self, p):
+            self.p = jnp.asarray(p)
+
+        def m_step(self, evidence):
+            return Own(super().m_step(evidence).p)
+
+    x = np.arange(40) % 4 == 0
+    assert_close(bem.init(Own([[0.5]]), x, 1).components.p[0, 0], 0.25, 1e-6)
+    frozen = bem.Mixture([1.0], Own([[0.5]])).freeze("p")
+    assert bem.fit(frozen, x, bem.EM()).model.components.p == 0.5

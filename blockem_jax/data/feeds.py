@@ -5,9 +5,10 @@ M-step reads a stream through the same code as rows in memory.
 """
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -70,10 +71,11 @@ class Server:
             "Its function must start a new iterator over the same rows each time it is called."
         )
 
-    def serve(self, cut: Cut, blank: Any, number: int) -> Any:
+    def serve(self, cut: Cut, part: tuple[str, ...], blank: Any, number: int) -> Any:
         try:
             if self.error is None:
-                return self._piece(cut, number)
+                batch, size = self._piece(cut, number)
+                return batch._replace(values=reduce(operator.getitem, part, batch.values)), size
         except BaseException as error:  # it cannot pass through compiled code
             self.error, self.latest = error, (None, -1, None)
         batch, _ = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), blank)
@@ -92,8 +94,8 @@ _servers: dict[int, Server] = {}
 _numbers = itertools.count()
 
 
-def _serve(cut: Cut, blank: Any, handle: Array, number: Array) -> Any:
-    return _servers[int(handle)].serve(cut, blank, int(number))
+def _serve(cut: Cut, part: tuple[str, ...], blank: Any, handle: Array, number: Array) -> Any:
+    return _servers[int(handle)].serve(cut, part, blank, int(number))
 
 
 class Feed(eqx.Module):
@@ -108,6 +110,8 @@ class Feed(eqx.Module):
     mixed: bool = eqx.field(
         static=True
     )  # whether runs of rows look alike, once shuffled if possible
+
+    part: tuple[str, ...] = eqx.field(static=True, default=())  # keys into the values
 
     @staticmethod
     def handle_for(server: Server) -> np.ndarray:
@@ -130,7 +134,7 @@ class Feed(eqx.Module):
             jax.ShapeDtypeStruct((), jnp.int32),
         )
         batch, size = io_callback(
-            partial(_serve, cut, shapes), shapes, self.handle, number, ordered=True
+            partial(_serve, cut, self.part, shapes), shapes, self.handle, number, ordered=True
         )
         real = (jnp.arange(cut.capacity, dtype=jnp.int32) < size).astype(rows.dtype)
         weights = real if batch.weights is None else real * batch.weights

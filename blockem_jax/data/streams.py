@@ -63,11 +63,16 @@ class Stream:
         for chunk in self.make_iterator():
             yield chunk if isinstance(chunk, Chunk) else Chunk(chunk)
 
-    def peek(self) -> Any:
-        """Some data, from which to tell the columns."""
+    def filled_data(self) -> Iterator[Any]:
+        """The data of each chunk that has rows."""
         for chunk in self.chunks():
             if all(np.shape(leaf)[:1] != (0,) for leaf in _arrays(chunk.data)):
-                return chunk.data
+                yield chunk.data
+
+    def peek(self) -> Any:
+        """Some data, from which to tell the columns."""
+        for data in self.filled_data():
+            return data
         raise ValueError("The stream gave no rows. Each call must start a new, full iterator.")
 
 
@@ -119,13 +124,17 @@ def _arrays(tree: Any) -> list[Any]:
 def _read(array: Any, slabs: list[slice]) -> Any:
     if np.ndim(array) == 0:
         return array
-    rows = np.concatenate([np.asarray(array[slab]) for slab in slabs])
+    if (frame := as_frame(array)) is not None:
+        return frame[np.concatenate([np.arange(*slab.indices(len(frame))) for slab in slabs])]
+    parts = [np.asarray(array[slab]) for slab in slabs]
+    rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
     mapping = array
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
     # Pages once read would stay in the process's memory. Copy-on-write ones hold its edits.
-    if getattr(array, "mode", "c") != "c" and isinstance(mapping, mmap.mmap):
-        getattr(mapping, "madvise", int)(getattr(mmap, "MADV_DONTNEED", 0))
+    is_shared = isinstance(mapping, mmap.mmap) and getattr(array, "mode", "c") != "c"
+    if is_shared and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
     return rows
 
 

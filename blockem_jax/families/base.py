@@ -145,7 +145,8 @@ class Family(eqx.Module):
 
     def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
         """`new` for the components `taken`, but for their frozen parameters; else this."""
-        new = replace(new, **{name: getattr(self, name) for name in _SETTINGS})
+        fields = {name: value for name, value in vars(new).items() if name not in _SETTINGS}
+        new = replace(self, **fields)
         new = new if taken is True else choose(jnp.asarray(taken), new, self)
         restored = {
             name: choose(mask > 0, getattr(self, name), getattr(new, name))
@@ -322,6 +323,15 @@ class Family(eqx.Module):
             f"`init` cannot size {cls.__name__} from the data. Give it an instance that holds "
             "n_components components, in place of the class."
         )
+
+    def covering(self, other: Self) -> Self:
+        """A template that suits the data of both. Only one that `looks_at_values` is asked."""
+        return self
+
+    @property
+    def looks_at_values(self) -> bool:
+        """Whether `template` goes by the data's values, and not only its shape."""
+        return False
 
     def points(self, values: PyTree) -> Points:
         """Coordinates in which to cluster the rows. NaN stands for a missing one."""

@@ -57,6 +57,13 @@ class Product(Composite):
             }
         )
 
+    def covering(self, other: Self) -> Self:
+        return self._from_stacks(self._each(lambda a, b: a.covering(b), other.parts))
+
+    @property
+    def looks_at_values(self) -> bool:
+        return any(part.looks_at_values for part in self.parts)
+
     @property
     def part_names(self) -> list[str]:
         return [_label(key) for key in self.keys]
@@ -73,7 +80,8 @@ class Product(Composite):
     def _rows(self, rows: Rows | None) -> list[Any]:
         def own(rows: Rows, name: str) -> Rows:
             summary = replace(rows.summary, stand_in=rows.summary.stand_in[name])
-            return replace(rows, values=rows.values[name], summary=summary)
+            feed = rows.feed and replace(rows.feed, part=(*rows.feed.part, name))
+            return replace(rows, values=rows.values[name], summary=summary, feed=feed)
 
         return [None if rows is None else own(rows, name) for name in self.part_names]
 

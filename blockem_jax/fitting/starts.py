@@ -147,7 +147,13 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
         raise ValueError(f"n_components is {n_components}, so family must be a list as long.")
     sizes = [as_count(n, "n_components") for n in (n_components if is_several else [n_components])]
     pairs = zip(family if is_several else [family], sizes, strict=True)
-    groups = [template_for(kind, data, size, options) for kind, size in pairs]
+    groups = []
+    for kind, size in pairs:
+        group = template_for(kind, data, size, options)
+        if stream and group.looks_at_values and not stream.endless:
+            for later in stream.filled_data():
+                group = group.covering(template_for(kind, later, size, options))
+        groups.append(group)
     even = np.full(sum(sizes), 1 / sum(sizes), float_type(*jax.tree.leaves(groups)))
     return Mixture(even, groups if is_several else groups[0], prior=prior)
 

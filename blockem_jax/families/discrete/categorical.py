@@ -67,10 +67,24 @@ class Categorical(OnSimplex):
             categories = [range(as_count(n_categories, "n_categories"))] * len(columns)
         elif categories is None:
             categories = [coding.found_in(*entry) for entry in columns]
-        lists = coding.as_lists(categories, len(columns))
-        real = _real(list(map(len, lists)), max(map(len, lists)))
-        even = (real / real.sum(axis=1, keepdims=True)).astype(float_type(*(c for c, _ in columns)))
-        return cls(np.tile(even, (size, 1, 1)), lists, columns=column_names(data), **options)
+        lists, dtype = (
+            coding.as_lists(categories, len(columns)),
+            float_type(*(c for c, _ in columns)),
+        )
+        return cls(_even(lists, size, dtype), lists, columns=column_names(data), **options)
+
+    @property
+    def looks_at_values(self) -> bool:
+        return True
+
+    def covering(self, other: Self) -> Self:
+        if other.categories == self.categories:
+            return self
+        pairs = enumerate(zip(self.categories or (), other.categories or (), strict=True))
+        lists = [coding.found_in(np.array(a + b, object), self.label(n)) for n, (a, b) in pairs]
+        even = _even(lists, self.n_components, self.probabilities.dtype)
+        prior = self.prior and Dirichlet(self.prior.concentration[..., :1])
+        return type(self)(even, lists, prior=prior, missing=self.missing, columns=self.columns)
 
     @property
     def sizes(self) -> list[int]:
@@ -126,3 +140,8 @@ class Categorical(OnSimplex):
 
 def _real(sizes: list[int], width: int) -> np.ndarray:
     return np.arange(width)[None] < np.array(sizes)[:, None]
+
+
+def _even(lists: Any, size: int, dtype: Any) -> np.ndarray:
+    real = _real(list(map(len, lists)), max(map(len, lists)))
+    return np.tile(real / real.sum(axis=1, keepdims=True), (size, 1, 1)).astype(dtype)
