@@ -48,6 +48,7 @@ def objective(fits: Any, ax: Axes | None = None) -> Axes:
             ax.plot(1 + np.arange(len(values)), values, label=name)
         else:
             ax.plot([now.seconds for now in fit], [now.objective for now in fit], label=name)
+    ax.ticklabel_format(axis="y", useOffset=False)
     if isinstance(fits, Mapping):
         ax.legend()
     return ax
@@ -113,9 +114,8 @@ def density(
     assert shapes is not None
     every = slice(None, None, -(-len(table) // _MOST_POINTS))
     colours = [f"C{label}" for label in np.asarray(model.predict(x))[every]]
-    ax.scatter(
-        *table[every].T, s=min(14, 1 + 5000 / len(colours)), c=colours, alpha=0.6, linewidths=0
-    )
+    across, up = table[every].T
+    ax.scatter(across, up, s=min(14, 1 + 5000 / len(colours)), c=colours, alpha=0.6, linewidths=0)
     angles = np.linspace(0, 2 * np.pi, 100)
     for number, (mean, matrix) in enumerate(zip(*shapes, strict=True)):
         ring = np.linalg.cholesky(matrix[chosen][:, chosen]) @ np.array(
@@ -136,7 +136,9 @@ def _shapes(family: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _marginal(model: bem.Mixture, family: Any, chosen: list[int]) -> bem.Mixture:
-    mean, matrix = _shapes(family) or ()
+    shapes = _shapes(family)
+    assert shapes is not None
+    mean, matrix = shapes
     parts = mean[:, chosen], matrix[:, chosen][:, :, chosen]
     return bem.Mixture(
         model.weights,
@@ -151,7 +153,7 @@ def _curves(ax: Axes, model: bem.Mixture, table: np.ndarray) -> Axes:
     grid, bins = np.linspace(seen.min(), seen.max(), 400), "rice"
     if not np.all(model.supports(grid[:, None].astype(np.float32))):  # counts
         grid = np.arange(seen.min(), seen.max() + 1)
-        bins = np.r_[grid, grid[-1] + 1] - 0.5  # type: ignore[assignment]
+        bins = np.r_[grid, grid[-1] + 1] - 0.5
     ax.hist(seen, bins, density=True, color="0.85")
     whole = np.exp(model.log_prob(grid))
     ax.plot(grid, whole[:, None] * np.asarray(model.posterior(grid)))

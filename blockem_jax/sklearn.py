@@ -103,7 +103,7 @@ class GaussianMixture(mixture.GaussianMixture):
             result = self._fitted(*_padded(x, weights), warm)
             self._keep(result.model)
             history = jax.device_get(result.history)
-        vars(self).pop("_online", None)
+        self._online: Any = None
         self.n_iter_ = len(history.objective)
         # scikit-learn records the objective before each M-step.
         self.lower_bounds_ = (history.objective - np.nan_to_num(history.gain)).tolist()

@@ -206,3 +206,9 @@ def test_a_stream_of_tables_sorted_by_category():
         bem.fit(start, table, bem.EM(), **TEN).model,
         1e-4,
     )
+
+
+def test_float64_reaches_the_threads_that_read(x64):
+    x = np.float64(X) + 1e-9
+    streamed, wanted = (bem.fit(START, data, bem.EM(), **TEN).model for data in (ragged(x), x))
+    assert_close(streamed, wanted, 1e-12)

@@ -185,7 +185,7 @@ def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
 def _name(family: Any) -> str:
     if isinstance(family, Recipe):
         shown = (
-            k if v is True else f"{k}={v}" if np.isscalar(v) else k
+            k if v is True else f"{k}={v!s}" if np.isscalar(v) else k
             for k, v in family.options.items()
         )
         return f"{family.family.__name__}({', '.join(shown)})"

@@ -75,7 +75,8 @@ class Server:
         try:
             if self.error is None:
                 batch, size = self._piece(cut, number)
-                return batch._replace(values=reduce(operator.getitem, part, batch.values)), size
+                batch = batch._replace(values=reduce(operator.getitem, part, batch.values))
+                return jax.tree.map(_packed, batch), size
         except BaseException as error:  # it cannot pass through compiled code
             self.error, self.latest = error, (None, -1, None)
         batch, _ = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), blank)
@@ -88,6 +89,20 @@ class Server:
                 self.pieces = read_ahead(self._epoch(cut))
             self.latest = (cut, number, next(self.pieces))
         return self.latest[2]
+
+
+def _packed(leaf: np.ndarray) -> np.ndarray:
+    """64-bit numbers as pairs of words: the callback's thread may have x64 off, and round them."""
+    return leaf[..., None].view(np.uint32) if leaf.dtype.itemsize == 8 else leaf
+
+
+def _packed_shape(like: Array, n_rows: int) -> jax.ShapeDtypeStruct:
+    none = _packed(np.zeros((0, *like.shape[1:]), like.dtype))
+    return jax.ShapeDtypeStruct((n_rows, *none.shape[1:]), none.dtype)
+
+
+def _unpacked(leaf: Array, like: Array) -> Array:
+    return leaf if leaf.dtype == like.dtype else jax.lax.bitcast_convert_type(leaf, like.dtype)
 
 
 _servers: dict[int, Server] = {}
@@ -128,14 +143,12 @@ class Feed(eqx.Module):
         """Piece `number` of an epoch. Pieces must be asked for in order, but may be repeated."""
         like = Batch(rows.values, rows.weights if self.weighted else None, rows.labels)
         shapes = (
-            jax.tree.map(
-                lambda a: jax.ShapeDtypeStruct((cut.capacity, *a.shape[1:]), a.dtype), like
-            ),
+            jax.tree.map(lambda leaf: _packed_shape(leaf, cut.capacity), like),
             jax.ShapeDtypeStruct((), jnp.int32),
         )
-        batch, size = io_callback(
-            partial(_serve, cut, self.part, shapes), shapes, self.handle, number, ordered=True
-        )
+        serve = partial(_serve, cut, self.part, shapes)
+        packed, size = io_callback(serve, shapes, self.handle, number, ordered=True)
+        batch = jax.tree.map(_unpacked, packed, like)
         real = (jnp.arange(cut.capacity, dtype=jnp.int32) < size).astype(rows.dtype)
         weights = real if batch.weights is None else real * batch.weights
         return Rows(batch.values, jnp.where(size < 0, jnp.nan, weights), rows.summary, batch.labels)

@@ -69,7 +69,7 @@ class Laplace(TableFamily):
         cell: Any = (_BINS + 2) * np.arange(size * dim, dtype=np.int32).reshape(size, dim, 1)
 
         def narrow(_: int, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            low, step, _ = bracket
+            low, step = bracket[:2]
 
             def histogram(values: Array, shares: Scores) -> Array:
                 place = (values.T[None] - self.location[..., None] - low[..., None]) / step[

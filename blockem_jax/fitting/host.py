@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.rounds import Run, advance, conclude, one_round

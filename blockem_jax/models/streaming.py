@@ -39,12 +39,15 @@ class Reader:
         self.model, self.stream = model, stream
         self.dtype: Any = None
         self.layout: Any = None
+        # Chunks are read in other threads, which do not share this one's settings.
+        self.x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
     def batches(self, shuffled: bool = False, checked: bool = False) -> Iterator[Batch]:
         seen = 0
         for chunk in self.stream.chunks(shuffled):
             try:
-                batch = self._read(chunk, checked and seen == 0)
+                with jax.enable_x64(self.x64):
+                    batch = self._read(chunk, checked and seen == 0)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In the chunk that starts at row {seen:,}: {error}") from error
             if batch is not None:

@@ -139,7 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     kind = options.format or ("npy" if output and output.suffix == ".npy" else "winsfs")
     try:
         with (
-            jax.enable_x64(options.float64 or jax.config.jax_enable_x64),
+            jax.enable_x64(options.float64),
             warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning),
         ):
             spectra = _estimate(options)
