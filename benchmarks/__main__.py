@@ -42,7 +42,9 @@ def main():
         "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
     )
     parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
-    parser.add_argument("--without", nargs="*", default=[], help="peers of other families to skip")
+    parser.add_argument(
+        "--without", nargs="*", default=[], help="peers of other families, or streaming"
+    )
     parser.add_argument("--float64", action="store_true", help="for operations")
     parser.add_argument("--sizes", nargs="*", default=["small", "large"], help="for operations")
     parser.add_argument("--modes", type=int, default=3, help="how many of direct, jit and vmap")

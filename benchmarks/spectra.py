@@ -138,7 +138,11 @@ def simulated(rng, options):
     with tempfile.TemporaryDirectory() as folder:
         for n_sites in (10**6, 10**7):
             paths, truth = simulate(Path(folder), rng, n_sites)
-            streamed = isolated(streaming_peak, paths, limit_seconds=900)
+            streamed = (
+                ("-", "-")
+                if "streaming" in options.without
+                else isolated(streaming_peak, paths, limit_seconds=900)
+            )
             inflating, _ = clock(lambda: [_inflate(path) for path in Path(folder).glob("*.gz")])
             reading, sites = clock(lambda paths=paths: sfs.read_saf(*paths))
             print_row(f"{n_sites:,}", f"{reading:.2f}", f"{inflating:.2f}", *streamed)
@@ -192,22 +196,17 @@ def precision(rng, options):
         derived = rng.binomial(depth, shown[rng.choice(11, 10**6, p=chances)])
         logs = np.float32(np.c_[derived, depth - derived]) @ np.float32(np.log([shown, 1 - shown]))
         x[at : at + 10**6] = np.exp(logs - logs.max(axis=1, keepdims=True))
+    fits = []
+    for wide in (False, True):
+        with jax.enable_x64(wide):
+            solver = bem.WindowEM(500, 100)
+            result = bem.fit(sfs.Spectrum.uniform(11), bem.Stream.of(x), solver, tol=1e-6)
+            fits.append((int(result.rounds), result.model.counts(len(x))))
+    (narrow_epochs, narrow), (wide_epochs, wide) = fits
     print_header(
         "1e8 sites, 99% in one bin",
-        "Solver",
         "Epochs in float32",
         "In float64",
         "Largest relative difference",
     )
-    for name, solver in {"WindowEM(500, 100)": bem.WindowEM(500, 100), "default": None}.items():
-        fits = []
-        for wide in (False, True):
-            with jax.enable_x64(wide):
-                result = bem.fit(sfs.Spectrum.uniform(11), bem.Stream.of(x), solver, tol=1e-6)
-                fits.append((int(result.rounds), result.model.counts(len(x))))
-        print_row(
-            name,
-            fits[0][0],
-            fits[1][0],
-            f"{np.abs(fits[0][1] / fits[1][1] - 1)[fits[1][1] > 100].max():.1e}",
-        )
+    print_row(narrow_epochs, wide_epochs, f"{np.abs(narrow / wide - 1)[wide > 100].max():.1e}")

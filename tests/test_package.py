@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
 import pytest
 
@@ -59,6 +60,7 @@ PAGES = [page for page in FILES if examples(page)]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     names = {"__name__": "example"}
-    exec("\n".join(examples(page)), names)
+    with jax.numpy_dtype_promotion("standard"):  # optax needs it
+        exec("\n".join(examples(page)), names)
     plt.close("all")
     assert "bem" in names
