@@ -39,7 +39,9 @@ def test_a_module_with_a_log_prob_reaches_the_maximum(maximum, solver, optimiser
     result = bem.fit(start(optimiser), X, solver)
     module = result.model.components.module
     assert result.status == bem.Status.CONVERGED
-    np.testing.assert_allclose(result.objective, -maximum.fun, atol=3e-5)
+    # The mean of the blocks' own estimates lies only near the maximum.
+    slack = 2e-4 if isinstance(solver, bem.WindowEM) else 3e-5
+    np.testing.assert_allclose(result.objective, -maximum.fun, atol=slack)
     assert_close(np.r_[module.location, module.log_scale], maximum.x[1:], 0.02)
 
 
