@@ -161,7 +161,7 @@ def simulated(rng, options):
     for name, solver in solvers.items():
         bem.fit(start, rows, solver, max_rounds=0, tol=None)
         seconds, result = clock(
-            lambda solver=solver: bem.fit(start, rows, solver, tol=1e-6, max_rounds=MOST_EPOCHS)
+            lambda solver=solver: bem.fit(start, rows, solver, max_rounds=MOST_EPOCHS)
         )
         counts, seen = result.model.counts(len(sites)), truth > 0
         divergence = np.sum(
@@ -200,7 +200,7 @@ def precision(rng, options):
     for wide in (False, True):
         with jax.enable_x64(wide):
             solver = bem.WindowEM(500, 100)
-            result = bem.fit(sfs.Spectrum.uniform(11), bem.Stream.of(x), solver, tol=1e-6)
+            result = bem.fit(sfs.Spectrum.uniform(11), x, solver)
             fits.append((int(result.rounds), result.model.counts(len(x))))
     (narrow_epochs, narrow), (wide_epochs, wide) = fits
     print_header(

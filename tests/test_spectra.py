@@ -142,3 +142,16 @@ def test_the_command_names_bad_input_and_prints_no_spectrum(paths, tmp_path, cap
         output, errors = capfd.readouterr()
         assert not output
         assert cause in errors
+
+
+def test_windows_stop_alike_in_both_precisions_when_nearly_all_sites_are_in_one_bin():
+    rng, shown = np.random.default_rng(0), 0.005 + 0.99 * np.arange(11) / 10
+    depth = rng.poisson(10, 200_000)[:, None]
+    derived = rng.binomial(depth, shown[rng.choice(11, depth.shape, p=[0.99] + [0.001] * 10)])
+    x, fits = np.float32(shown**derived * (1 - shown) ** (depth - derived)), []
+    for wide in (False, True):
+        with jax.enable_x64(wide):
+            result = bem.fit(sfs.Spectrum.uniform(11), x / x.max(1)[:, None], bem.WindowEM(50, 10))
+            fits.append((int(result.rounds), result.model.counts(len(x))))
+    assert fits[0][0] == fits[1][0]
+    assert_close(fits[0][1], fits[1][1], 1e-3)

@@ -57,8 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         "-l",
         "--tolerance",
         type=float,
-        default=1e-6,
-        help="gain still to come, in nats a site; default: 1e-6",
+        help="gain still to come, in nats a site; default: 1e-5 for windows, else 1e-7",
     )
     add("--max-epochs", type=_count, default=1000, help="default: 1000")
     add("-s", "--seed", type=int, default=0, help="for blocks and the bootstrap; default: 0")
@@ -115,7 +114,10 @@ def _estimate(options: argparse.Namespace) -> list[np.ndarray]:
         raise ValueError("One contig cannot be resampled. Give --bootstrap-sites.")
     start, solver = _start(options, sites.shape), _solver(options, len(sites))
     fit_key, draw_key = jax.random.split(jax.random.key(options.seed))
-    shared: dict[str, Any] = {"max_rounds": options.max_epochs, "tol": options.tolerance}
+    tol = options.tolerance
+    if tol is None:  # windows smooth by stopping early; the other solvers are for the maximum
+        tol = 1e-5 if options.solver == "window" else 1e-7
+    shared: dict[str, Any] = {"max_rounds": options.max_epochs, "tol": tol}
     shared |= {"callback": report, "progress": False} if options.verbose else {}
     spectra = [_reported(bem.fit(start, sites, solver, key=fit_key, **shared), "Estimate")]
     if options.bootstrap:
