@@ -196,7 +196,7 @@ def precision(rng, options):
         derived = rng.binomial(depth, shown[rng.choice(11, 10**6, p=chances)])
         logs = np.float32(np.c_[derived, depth - derived]) @ np.float32(np.log([shown, 1 - shown]))
         x[at : at + 10**6] = np.exp(logs - logs.max(axis=1, keepdims=True))
-    fits = []
+    x, fits = jax.device_put(x), []  # one copy fewer, since float64 needs 9 GB more
     for wide in (False, True):
         with jax.enable_x64(wide):
             solver = bem.WindowEM(500, 100)
