@@ -157,7 +157,7 @@ def simulated(rng, options):
     )
     start = sfs.Spectrum.uniform(sites.shape)
     rows = bem.prepare(start, sites)
-    solvers = {"WindowEM(500, 100)": bem.WindowEM(500, 100), "EM": bem.EM(), "default": None}
+    solvers = {"WindowEM(500, 100)": bem.WindowEM(500, 100), "EM": bem.EM()}
     for name, solver in solvers.items():
         bem.fit(start, rows, solver, max_rounds=0, tol=None)
         seconds, result = clock(

@@ -45,9 +45,6 @@ class LatentModel(eqx.Module):
 
     # Whether integer data stays integer, rather than taking the fit's floating-point type.
     keeps_integers: ClassVar[bool] = True
-    # Whether gains that matter are too small for a float32 objective to show. Windows then stop on
-    # `q_gain` between epochs, which must not cancel.
-    has_faint_gains: ClassVar[bool] = False
 
     def __getattribute__(self, name: str) -> Any:
         # Equinox's own bound methods hash their arrays, which `jax.jit(model.predict)` cannot do.

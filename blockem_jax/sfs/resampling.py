@@ -1,6 +1,6 @@
 """The block bootstrap of a spectrum."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -29,7 +29,6 @@ class Replicates(LatentModel):
     spectra: Spectrum
     draws: Any  # (replicates, blocks) integers: how often each block was drawn
     block_sites: int | None = eqx.field(static=True)
-    has_faint_gains: ClassVar[bool] = True
 
     @property
     def _one(self) -> Spectrum:

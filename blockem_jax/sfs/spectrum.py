@@ -1,7 +1,7 @@
 """The site frequency spectrum as a latent model."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -45,7 +45,6 @@ class Spectrum(LatentModel):
 
     probabilities: Cells
     folded: bool = eqx.field(static=True)
-    has_faint_gains: ClassVar[bool] = True
 
     def __init__(self, probabilities: Any, folded: bool = False) -> None:
         cells = arrays.as_parameter(probabilities, "probabilities")

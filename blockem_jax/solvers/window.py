@@ -13,7 +13,6 @@ from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import Expectation, LatentModel
 from blockem_jax.numerics.control import replace, take
-from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.merging import scale
 from blockem_jax.solvers.averaging import Population, mean_model, window_average
 from blockem_jax.solvers.base import Proof, Report, Solver, State
@@ -175,15 +174,14 @@ class WindowEM(Solver):
         proposed = State.of(
             model, running, rows, Memory(memory.blocks, circle, windows, current, fallback)
         )
-        change, rounding = jnp.abs(proposed.objective - state.objective), proposed.rounding / 16
-        if model.has_faint_gains:
-            gain, size = memory.fallback.q_gain(fallback, statistics, rows)
-            change, rounding = gain / total, epsilon(size) * size / total
+        change = jnp.abs(proposed.objective - state.objective)
+        # Stopping is part of windowEM's smoothing, so float64 goes by the same gains as float32.
+        single = 4 * float(jnp.finfo(jnp.float32).eps) * (1 + jnp.abs(proposed.objective))
         report = Report(
             proof=Proof.NOTHING,
             q_gain=jnp.full_like(total, jnp.nan),
             progress=jnp.where(jnp.isnan(change), jnp.inf, change),
-            progress_rounding=rounding,
+            progress_rounding=jnp.maximum(proposed.rounding, single) / 16,
         )
         return replace(proposed, exact=jnp.array(False)), report
 
