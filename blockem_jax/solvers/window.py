@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.data.blocks import Blocks, DealtBlocks, FedBlocks, ListedBlocks, ShardedBlocks
 from blockem_jax.data.options import as_count
@@ -28,6 +28,7 @@ class Memory(NamedTuple):
     blocks: Blocks
     circle: Circle
     windows: Any  # the rolling average just after each block
+    log_likelihoods: Float[Array, " blocks"]  # at each block's last visit
     current: Any  # the rolling average, from which the next block's E-step sets out
     fallback: Any  # stands in for whatever a window sees too little of
 
@@ -140,7 +141,9 @@ class WindowEM(Solver):
         windows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_blocks, *leaf.shape)), model)
         # Scoring the start would cost as much as an epoch, so its objective stays unknown.
         unknown, zero = jnp.full((), jnp.nan, rows.dtype), jnp.zeros((), rows.dtype)
-        memory = Memory(self._blocks(model, rows, key), circle, windows, model, model)
+        memory = Memory(
+            self._blocks(model, rows, key), circle, windows, unknown + circle.weight, model, model
+        )
         return State(model, take(circle.statistics, 0), unknown, zero, jnp.array(False), memory)
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
@@ -172,9 +175,14 @@ class WindowEM(Solver):
         running = Expectation(statistics, jnp.sum(log_likelihoods), jnp.sum(roundings) / total)
         model = population if self.estimate == "population" else current
         proposed = State.of(
-            model, running, rows, Memory(memory.blocks, circle, windows, current, fallback)
+            model,
+            running,
+            rows,
+            Memory(memory.blocks, circle, windows, log_likelihoods, current, fallback),
         )
-        change = jnp.abs(proposed.objective - state.objective)
+        # Block by block, the change keeps digits that the two totals have lost.
+        change = jnp.sum(log_likelihoods - memory.log_likelihoods)
+        change = jnp.abs(change + (model.log_prior() - state.model.log_prior())) / total
         # Stopping is part of windowEM's smoothing, so float64 goes by the same gains as float32.
         single = 4 * float(jnp.finfo(jnp.float32).eps) * (1 + jnp.abs(proposed.objective))
         report = Report(
