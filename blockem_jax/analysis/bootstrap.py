@@ -16,7 +16,7 @@ from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows, Summary
 from blockem_jax.families.composite import Composite
 from blockem_jax.families.stacks import normalise, split
-from blockem_jax.fitting.restarts import count_lanes
+from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
 from blockem_jax.fitting.status import ConvergenceWarning, Status, has_failed
 from blockem_jax.fitting.task import MAX_ROUNDS, TOL, Task, read_task
@@ -133,7 +133,7 @@ def bootstrap(
     model = cast(model, task.rows.dtype)
     refuse_model(model)
     lanes = count_lanes(model, task, len(keys))
-    batches = keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
+    batches = in_batches(keys, lanes)
     parts = [_refits(task, model, batch, as_count(max_rounds, "max_rounds")) for batch in batches]
     replicates, status = jax.tree.map(lambda *own: jnp.concatenate(own)[: len(keys)], *parts)
     if not is_traced(status) and (odd := int(jnp.sum(status != Status.CONVERGED))):

@@ -161,7 +161,7 @@ def count_lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | 
     return devices * -(-each // -(-each // most))
 
 
-def _in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
+def in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
     """The last batch repeats some keys, so that every batch has one shape."""
     return keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
 
@@ -188,7 +188,7 @@ def _fit_batch(
 def _compiled_batches(
     run_batch: RunBatch, lanes: int, keys: PRNGKeyArray, n_rounds: int
 ) -> tuple[Result, Marks]:
-    winners, marks = jax.lax.map(lambda keys: run_batch(keys, n_rounds), _in_batches(keys, lanes))
+    winners, marks = jax.lax.map(lambda keys: run_batch(keys, n_rounds), in_batches(keys, lanes))
     return pick(winners), jax.tree.map(lambda leaf: leaf.ravel()[: len(keys)], marks)
 
 
@@ -200,7 +200,7 @@ def _host_batches(
     marks = []
     with progress_bar(progress, len(keys), "restart") as bar:
         try:
-            for batch in _in_batches(keys, lanes):
+            for batch in in_batches(keys, lanes):
                 result, batch_marks = run_batch(batch, n_rounds)
                 leader = [best([*leader, result])]
                 if result.status == Status.INTERRUPTED:
