@@ -20,8 +20,10 @@ from blockem_jax.families.kernel import (
 )
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.numerics.elementary import epsilon, safe_divide
+from blockem_jax.numerics.hardware import join
 
-Terms = Float[Array, "terms dim tile"]
+# Joined, they have the shape (terms, dim, tile).
+Terms = list[Float[Array, "... tile"]]
 Totals = Float[Array, "components terms dim"]
 ByColumn = Float[Array, "components dim"]
 
@@ -59,9 +61,11 @@ class ExponentialFamily(TableFamily):
         (terms, base), real, outside = self._by_cell(
             values, lambda cells: self.terms(jax.tree.map(jnp.transpose, cells))
         )
-        base = jnp.sum(jnp.where(real.T, jnp.asarray(base, terms.dtype), 0), axis=0)
-        impossible = jnp.finfo(terms.dtype).min / 2
-        return jnp.where(real.T[None], terms, 0), jnp.where(outside.any(axis=1), impossible, base)
+        dtype, (dim, tile) = terms[0].dtype, real.T.shape
+        terms = [jnp.where(real.T[None], part.reshape(-1, dim, tile), 0) for part in terms]
+        base = jnp.where(outside.T, -jnp.inf, jnp.where(real.T, jnp.asarray(base, dtype), 0))
+        base = jnp.maximum(jnp.sum(base, axis=0), jnp.finfo(dtype).min / 2)
+        return [part.reshape(-1, tile) for part in terms], base
 
     @abc.abstractmethod
     def cell_log_probs(self, cells: PyTree) -> Float[Array, " dim"]:
@@ -106,7 +110,8 @@ class ExponentialFamily(TableFamily):
     def points(self, values: PyTree) -> Points:
         terms, _ = self.real_terms(values)
         _, real, _ = self._by_cell(values, lambda cells: None)
-        return jnp.where(real.T[None], terms, jnp.nan).reshape(-1, terms.shape[-1]).T
+        cells = jnp.concatenate(terms).reshape(-1, *real.T.shape)
+        return jnp.where(real.T[None], cells, jnp.nan).reshape(-1, len(real)).T
 
     def around(self, centres: Points, rows: Rows) -> Self:
         overall, _ = overall_moments(self.points(rows.values), rows.dense_weights(), full=False)
@@ -131,9 +136,7 @@ class TermKernel(LinearKernel):
 
     def features(self, values: PyTree) -> Float[Array, "features tile"]:
         terms, base = self.family.real_terms(values)
-        return jnp.concatenate(
-            [jnp.ones_like(base)[None], terms.reshape(-1, len(base)), base[None]]
-        )
+        return join(jnp.ones_like(base)[None], *terms, base[None])
 
     def statistics(self, sums: Float[Array, "components features"]) -> tuple[PerComponent, PyTree]:
         totals = sums[:, 1:-1].reshape(len(sums), -1, self.family.dim)

@@ -86,7 +86,7 @@ class Gamma(ExponentialFamily):
         return (values > 0) & can_be_squared(values)
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
-        return jnp.stack([jnp.ones_like(cells), cells, jnp.log(cells)]), 0.0
+        return [jnp.ones_like(cells), cells, jnp.log(cells)], 0.0
 
     def natural(self) -> Totals:
         constant = self.shape * jnp.log(self.rate) - gammaln(self.shape)

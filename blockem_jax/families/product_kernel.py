@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from blockem_jax.families.kernel import Kernel, LinearKernel, PerComponent, Scores
-from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.hardware import inner_products, join, product
 
 Features = tuple[Array | None, list[PyTree]]
 
@@ -43,7 +43,7 @@ class ProductKernel(Kernel):
             (linear if isinstance(kernel, LinearKernel) else others).append(
                 kernel.features(values[name])
             )
-        return jnp.concatenate(linear) if linear else None, others
+        return join(*linear) if linear else None, others
 
     def scores(self, features: Features) -> Scores:
         joined, others = features

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.rows import Rows
@@ -17,7 +16,7 @@ from blockem_jax.families.priors import GammaPrior, require_prior
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import grown, safe_divide, safe_log, weighted
-from blockem_jax.numerics.special import best_rate, poisson_log_prob, rate_gain
+from blockem_jax.numerics.special import best_rate, log_factorial, poisson_log_prob, rate_gain
 
 
 class _Rates(ExponentialFamily):
@@ -81,7 +80,7 @@ class Poisson(_Rates):
         return is_count(values) & can_be_squared(values)
 
     def terms(self, cells: Array) -> tuple[Terms, Array]:
-        return jnp.stack([jnp.ones_like(cells), cells]), -gammaln(cells + 1)
+        return [jnp.ones_like(cells), cells], -log_factorial(cells)
 
     def natural(self) -> Totals:
         return jnp.stack([-self.rate, safe_log(self.rate)], axis=1)
@@ -121,7 +120,7 @@ class Exponential(_Rates):
         return (values >= 0) & can_be_squared(values)
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
-        return jnp.stack([jnp.ones_like(cells), cells]), 0.0
+        return [jnp.ones_like(cells), cells], 0.0
 
     def natural(self) -> Totals:
         return jnp.stack([jnp.log(self.rate), -self.rate], axis=1)

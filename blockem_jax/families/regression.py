@@ -20,7 +20,7 @@ from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.hardware import inner_products, product, sum_over_tile
 from blockem_jax.numerics.merging import Statistics
 
 
@@ -272,13 +272,18 @@ class RegressionKernel(Kernel):
         return (dim + 2) * (dim + 3) // 2, 4
 
     def features(self, values: Array) -> tuple[Array, Array]:
-        centre = jax.lax.stop_gradient(values[0] + jnp.mean(values - values[:1], axis=0))
-        return centre, (values - centre[None]).T
+        """The tile's centre, and the rows about it, behind a row of ones."""
+        padded = with_ones(values.T)
+        first = padded[:, 0]
+        centre = first + sum_over_tile(lambda some: some - first[:, None], padded) / len(values)
+        centre = jax.lax.stop_gradient(centre.at[0].set(0))
+        return centre[1:], padded - centre[:, None]
 
     def _residuals(self, features: tuple[Array, Array]) -> Scores:
-        centre, offsets = features
+        centre, padded = features
         level = centre[-1] - self.intercept - jnp.sum(self.coefficients * centre[None, :-1], axis=1)
-        return level[:, None] + offsets[-1:] - product("kp,pt->kt", self.coefficients, offsets[:-1])
+        line = jnp.column_stack([level, -self.coefficients, jnp.ones_like(level)])
+        return product("kp,pt->kt", line, padded)
 
     def scores(self, features: tuple[Array, Array]) -> Scores:
         peak = self.log_weights + log_peak(self.variance[:, None] ** -0.5)
@@ -286,14 +291,14 @@ class RegressionKernel(Kernel):
 
     def sums(self, features: tuple[Array, Array], responsibilities: Scores) -> Moments:
         dim, residuals = self.coefficients.shape[1], self._residuals(features)
-        padded, pulls = with_ones(features[1][:-1]), responsibilities * residuals
+        padded, pulls = features[1], responsibilities * residuals
         first, second = pairs(dim, full=True)
         # In the order of `pairs`, the products with the residual end each run.
         is_residual = pairs(dim + 1, full=True)[1] == dim + 1
         sums = jnp.concatenate(
             [
                 inner_products(responsibilities, padded[first] * padded[second]),
-                inner_products(pulls, padded),
+                inner_products(pulls, padded)[:, :-1],
                 jnp.sum(pulls * residuals, axis=1, keepdims=True),
             ],
             axis=1,

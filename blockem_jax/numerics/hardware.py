@@ -69,6 +69,17 @@ def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> F
     return jax.lax.optimization_barrier(product("mt,tn->mn", twice, table))[0]
 
 
+def join(*parts: Array) -> Array:
+    """Concatenate. A CPU would work out the parts one number at a time within a concatenation."""
+    if not on_cpu():
+        return jnp.concatenate(parts)
+    whole, first = jnp.zeros((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype), 0
+    for part in parts:
+        whole = jax.lax.dynamic_update_slice_in_dim(whole, part, first, 0)
+        first += len(part)
+    return whole
+
+
 def sum_over_tile(
     term: Callable[..., Float[Array, "... tile"]], *inputs: Float[Array, "... tile"]
 ) -> Float[Array, "..."]:

@@ -8,20 +8,31 @@ from jax.scipy.special import digamma, gammaln
 
 from blockem_jax.numerics.elementary import Real, epsilon, log_gap, safe_divide
 
+_HALF_LOG_TAU = math.log(2 * math.pi) / 2
+
+
+def _series_edge(like: Real) -> float:
+    """From here up, the asymptotic series are exact to rounding."""
+    return 3.0 if like.dtype.itemsize <= 4 else 12.0
+
 
 def _by_size(a: Real) -> tuple[Real, Real, Real]:
-    """Where the asymptotic series is exact to rounding, and a safe argument for each side."""
-    edge = 3.0 if a.dtype.itemsize <= 4 else 12.0
+    """Where the series holds, and a safe argument for each side."""
+    edge = _series_edge(a)
     return a >= edge, jnp.minimum(a, edge), jnp.maximum(a, edge)
+
+
+def _tail(large: Real) -> Real:
+    """What Stirling's formula leaves out of log Gamma."""
+    r = large**-2
+    return (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / large
 
 
 def stirling(a: Real) -> Real:
     """a log(a) - a - log Gamma(a)"""
     is_large, small, large = _by_size(a)
-    r = large**-2
-    tail = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / large
     direct = small * jnp.log(small) - small - gammaln(small)
-    return jnp.where(is_large, jnp.log(large / (2 * math.pi)) / 2 - tail, direct)
+    return jnp.where(is_large, jnp.log(large) / 2 - _HALF_LOG_TAU - _tail(large), direct)
 
 
 def stirling_slope(a: Real) -> Real:
@@ -59,6 +70,17 @@ def inverse_digamma(target: Real) -> Real:
 
     guess = jnp.where(target > -2.2, jnp.exp(target) + 0.5, -1 / jnp.minimum(target + 0.577, -1))
     return jax.lax.fori_loop(0, 2 * target.dtype.itemsize, closer, guess)
+
+
+def log_factorial(count: Real) -> Real:
+    """For whole numbers, at the cost of one logarithm. `gammaln` takes several, and a sine."""
+    edge = _series_edge(count)
+    argument = count
+    for small in range(int(edge)):
+        argument = jnp.where(count == small, float(math.factorial(small)), argument)
+    logarithm = jnp.log(argument)
+    series = (count + 0.5) * logarithm - count + _HALF_LOG_TAU + _tail(jnp.maximum(count, edge))
+    return jnp.where(count < edge, logarithm, series)
 
 
 def poisson_log_prob(count: Real, rate: Real) -> Real:

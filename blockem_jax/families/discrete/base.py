@@ -46,7 +46,8 @@ class Outcomes(ExponentialFamily):
         return safe_log(self.table())
 
     def cell_log_probs(self, cells: PyTree) -> Float[Array, " dim"]:
-        counts = self.terms(jax.tree.map(lambda leaf: leaf[:, None], cells))[0][..., 0]
+        terms, _ = self.terms(jax.tree.map(lambda leaf: leaf[:, None], cells))
+        counts = jnp.concatenate(terms).reshape(-1, self.dim)
         if not self._cancels():
             return jnp.sum(weighted(counts, self.natural()), axis=0)
         # Independent Poisson counts, given their total.

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.arrays import as_table
@@ -20,6 +19,7 @@ from blockem_jax.families.priors import Beta, require_prior
 from blockem_jax.families.survey import Trials
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import epsilon, safe_divide
+from blockem_jax.numerics.special import log_factorial
 
 
 class _Binary(Outcomes):
@@ -76,7 +76,7 @@ class Bernoulli(_Binary):
         return (values == 0) | (values == 1)
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
-        return jnp.stack([cells, 1 - cells]), 0.0
+        return [cells, 1 - cells], 0.0
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
         return jax.random.bernoulli(key, self.probability[labels]).astype(self.probability.dtype)
@@ -142,8 +142,8 @@ class Binomial(_Binary):
 
     def terms(self, cells: PyTree) -> tuple[Terms, Array]:
         successes, trials = self._pair(cells)
-        terms = jnp.stack([successes, trials - successes])
-        return terms, gammaln(trials + 1) - jnp.sum(gammaln(terms + 1), axis=0)
+        terms = [successes, trials - successes]
+        return terms, log_factorial(trials) - sum(map(log_factorial, terms))
 
     def survey(self, rows: Rows | None) -> Trials | None:
         if self.trials is not None:

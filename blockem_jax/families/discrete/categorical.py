@@ -121,15 +121,15 @@ class Categorical(OnSimplex):
         return jnp.asarray(codes, like.dtype)
 
     def supports(self, values: Array) -> Array:
-        codes = jnp.expand_dims(self._codes(values), range(values.ndim - 1))
-        return jnp.any(values[..., None] == codes, axis=-1)
+        codes = jnp.expand_dims(self._codes(values).T, range(2, values.ndim + 1))
+        return jnp.any(values.T[None] == codes, axis=0).T
 
     def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
         labels = self.categories[column] if self.categories else range(self.sizes[column])
         return self.label(column), f"The categories there are {list(labels[:20])}"
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
-        return (cells[None] == self._codes(cells).T[..., None]).astype(cells.dtype), 0.0
+        return [(cells[None] == self._codes(cells).T[..., None]).astype(cells.dtype)], 0.0
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
         ends = jnp.cumsum(self.probabilities, axis=-1)[labels]

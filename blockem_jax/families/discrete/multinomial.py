@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.options import as_count
@@ -18,6 +17,7 @@ from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.families.survey import Trials
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.numerics.special import log_factorial
 
 
 class Multinomial(OnSimplex):
@@ -82,8 +82,8 @@ class Multinomial(OnSimplex):
         return result, real.all(-1, keepdims=True), outside.any(-1, keepdims=True)
 
     def terms(self, cells: Array) -> tuple[Terms, Array]:
-        base = gammaln(jnp.sum(cells, axis=0) + 1) - jnp.sum(gammaln(cells + 1), axis=0)
-        return cells[:, None], base[None]
+        base = log_factorial(jnp.sum(cells, axis=0)) - jnp.sum(log_factorial(cells), axis=0)
+        return [cells], base[None]
 
     def survey(self, rows: Rows | None) -> Trials | None:
         return None if rows is None else Trials.of(rows, lambda x: jnp.sum(x, 1, keepdims=True))

@@ -21,7 +21,7 @@ from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.hardware import product, sum_over_tile
 
-Columns = Float[Array, "dim tile"]
+Padded = Float[Array, "dim+1 tile"]
 
 # With more columns, one matrix product for each component beats summing every pair.
 _MOST_PAIRED_COLUMNS = 10
@@ -32,34 +32,11 @@ class _Centred(Kernel):
     log_weights: PerComponent
     full: ClassVar[bool]
 
-    @property
-    def width(self) -> tuple[int, int]:
-        dim = self.mean.shape[-1]
-        return dim, 2 + dim
+    def features(self, values: Values) -> Padded:
+        return with_ones(values.T)
 
-    def features(self, values: Values) -> Columns:
-        return values.T
-
-    def _offsets(self, features: Columns) -> Float[Array, "components dim tile"]:
-        return features[None] - self.mean[:, :, None]
-
-    def sums(self, features: Columns, responsibilities: Scores) -> Sums:
-        first, second = pairs(len(features), self.full)
-        padded, origin = with_ones(features), jnp.pad(self.mean, ((0, 0), (1, 0)))[:, :, None]
-        if self.full and len(features) > _MOST_PAIRED_COLUMNS:
-            offsets = padded[None] - origin
-            return product("kit,kjt->kij", offsets * responsibilities[:, None], offsets)[
-                :, first, second
-            ]
-        left_origin, right_origin = origin[:, first], origin[:, second]
-        return sum_over_tile(
-            lambda shares, left, right: (
-                shares[:, None] * (left[None] - left_origin) * (right[None] - right_origin)
-            ),
-            responsibilities,
-            padded[first],
-            padded[second],
-        )
+    def _offsets(self, features: Padded) -> Float[Array, "components dim tile"]:
+        return features[None, 1:] - self.mean[:, :, None]
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, self.mean.shape[1], self.full)
@@ -70,7 +47,22 @@ class CentredDiagonal(_Centred):
     inverse_width: ByColumn
     full: ClassVar[bool] = False
 
-    def scores(self, features: Columns) -> Scores:
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.mean.shape[-1]
+        return dim, 2 + dim // 4  # the offsets are summed as they are made
+
+    def sums(self, features: Padded, responsibilities: Scores) -> Sums:
+        def total(power: int) -> ByColumn:
+            return sum_over_tile(
+                lambda shares, some: shares[:, None] * self._offsets(some) ** power,
+                responsibilities,
+                features,
+            )
+
+        return jnp.column_stack([jnp.sum(responsibilities, axis=1), total(1), total(2)])
+
+    def scores(self, features: Padded) -> Scores:
         whitened = self._offsets(features) * self.inverse_width[:, :, None]
         peak = self.log_weights + log_peak(self.inverse_width)
         return peak[:, None] - jnp.sum(whitened**2, axis=1) / 2
@@ -84,7 +76,30 @@ class CentredFull(_Centred):
     variance: ByColumn
     full: ClassVar[bool] = True
 
-    def scores(self, features: Columns) -> Scores:
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.mean.shape[-1]
+        return dim, 2 + dim
+
+    def sums(self, features: Padded, responsibilities: Scores) -> Sums:
+        dim = self.mean.shape[-1]
+        first, second = pairs(dim, full=True)
+        origin = jnp.pad(self.mean, ((0, 0), (1, 0)))[:, :, None]
+        if dim > _MOST_PAIRED_COLUMNS:
+            offsets = features[None] - origin
+            squares = product("kit,kjt->kij", offsets * responsibilities[:, None], offsets)
+            return squares[:, first, second]
+        left_origin, right_origin = origin[:, first], origin[:, second]
+        return sum_over_tile(
+            lambda shares, left, right: (
+                shares[:, None] * (left[None] - left_origin) * (right[None] - right_origin)
+            ),
+            responsibilities,
+            features[first],
+            features[second],
+        )
+
+    def scores(self, features: Padded) -> Scores:
         whitened = product("kij,kjt->kit", self.whitener, self._offsets(features))
         peak = self.log_weights + log_peak(linalg.diagonal(self.whitener))
         return peak[:, None] - jnp.sum(whitened**2, axis=1) / 2

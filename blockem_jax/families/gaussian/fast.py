@@ -16,9 +16,9 @@ from blockem_jax.families.gaussian.terms import (
     Values,
     log_peak,
     pairs,
+    products,
     score_error,
     unpack,
-    with_ones,
 )
 from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
 from blockem_jax.families.survey import Survey
@@ -47,8 +47,7 @@ class FastDiagonal(LinearKernel):
         )
 
     def features(self, values: Values) -> Float[Array, "features tile"]:
-        centred = (values - self.survey.centre[None]).T
-        return jnp.concatenate([jnp.ones_like(centred[:1]), centred, centred**2])
+        return products((values - self.survey.centre[None]).T, full=False)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, len(self.survey.centre), full=False)
@@ -96,9 +95,7 @@ class FastFull(LinearKernel):
     def features(self, values: Values) -> Float[Array, "features tile"]:
         assert self.survey.whitener is not None
         framed = linalg.matmul(self.survey.whitener, (values - self.survey.centre[None]).T)
-        padded = with_ones(framed)
-        first, second = pairs(len(framed), full=True)
-        return padded[first] * padded[second]
+        return products(framed, full=True)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         assert self.survey.root is not None

@@ -11,31 +11,33 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from blockem_jax.families.gaussian.centred import CentredDiagonal, Columns
+from blockem_jax.families.gaussian.centred import CentredDiagonal, Padded
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import ByColumn, Matrices, Sums, Values, score_error
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.hardware import inner_products, product
 
+Columns = Float[Array, "dim tile"]
+
 _LOG_TAU = math.log(2 * math.pi)
 
 
 class MissingDiagonal(CentredDiagonal):
-    def _offsets(self, features: Columns) -> Float[Array, "components dim tile"]:
-        return jnp.where(jnp.isnan(features)[None], 0, super()._offsets(jnp.nan_to_num(features)))
+    def _offsets(self, features: Padded) -> Float[Array, "components dim tile"]:
+        return jnp.where(jnp.isnan(features[None, 1:]), 0, super()._offsets(features))
 
-    def scores(self, features: Columns) -> Scores:
+    def scores(self, features: Padded) -> Scores:
         peaks = jnp.log(self.inverse_width) - _LOG_TAU / 2
-        absent = jnp.isnan(features).astype(features.dtype)
-        return super().scores(features) - product("kd,dt->kt", peaks, absent)
+        return super().scores(features) - product("kd,dt->kt", peaks, _absent(features))
 
-    def sums(self, features: Columns, responsibilities: Scores) -> Sums:
-        offsets = self._offsets(features)
-        unseen = inner_products(responsibilities, jnp.isnan(features).astype(features.dtype))
-        first, second = (product("kt,kdt->kd", responsibilities, offsets**n) for n in (1, 2))
-        count = jnp.sum(responsibilities, axis=1, keepdims=True)
-        return jnp.concatenate([count, first, second + unseen / self.inverse_width**2], axis=1)
+    def sums(self, features: Padded, responsibilities: Scores) -> Sums:
+        unseen = inner_products(responsibilities, _absent(features)) / self.inverse_width**2
+        return super().sums(features, responsibilities).at[:, -unseen.shape[1] :].add(unseen)
+
+
+def _absent(features: Padded) -> Columns:
+    return jnp.isnan(features[1:]).astype(features.dtype)
 
 
 class Conditioned(NamedTuple):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.numerics.elementary import epsilon
+from blockem_jax.numerics.hardware import join
 
 ByColumn = Float[Array, "components dim"]
 Matrices = Float[Array, "components dim dim"]
@@ -40,6 +41,13 @@ def pairs(dim: int, full: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.r_[0, 0 * columns, columns], np.r_[0, columns, columns]
 
 
+def products(columns: Float[Array, "dim tile"], full: bool) -> Float[Array, "features tile"]:
+    """Those features. Gathering their factors vectorises, where joining their parts does not."""
+    first, second = pairs(len(columns), full)
+    padded = with_ones(columns)
+    return padded[first] * padded[second]
+
+
 def unpack(sums: Sums, dim: int, full: bool) -> Moments:
     """Moments from the sums of those features."""
     second_order = sums[:, dim + 1 :]
@@ -52,4 +60,4 @@ def unpack(sums: Sums, dim: int, full: bool) -> Moments:
 
 
 def with_ones(columns: Float[Array, "dim tile"]) -> Float[Array, "dim+1 tile"]:
-    return jnp.concatenate([jnp.ones_like(columns[:1]), columns])
+    return join(jnp.ones_like(columns[:1]), columns)
