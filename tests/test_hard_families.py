@@ -1,9 +1,13 @@
 """Awkward data for the families other than Gaussians, in float32 with default settings."""
 
+import math
+
+import jax
 import numpy as np
 import pytest
 
 import blockem_jax as bem
+from blockem_jax.numerics.special import log_factorial
 from tests.support import assert_close, assert_finite, fit_from_scratch
 
 RNG = np.random.default_rng(0)
@@ -67,3 +71,11 @@ def test_categories_are_whatever_labels_occur():
     assert_close(model.log_prob([["yes", 5], [None, 1]]), np.log([1 / 12, 3 / 4]), 1e-6)
     with pytest.raises(ValueError, match="'maybe' at row 1, column 0"):
         model.predict([["no", 1], ["maybe", 1]])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 1e-13)])
+def test_log_factorials_are_exact_to_rounding_on_both_sides_of_the_series(dtype, tolerance):
+    counts = np.r_[0:40, 1000, 10**7].astype(dtype)
+    with jax.enable_x64(dtype == np.float64):
+        found = log_factorial(jax.numpy.asarray(counts))
+    np.testing.assert_allclose(found, [math.lgamma(int(n) + 1) for n in counts], tolerance)

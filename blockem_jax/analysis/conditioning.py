@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from blockem_jax.data.arrays import as_numbers, to_device
 from blockem_jax.data.rows import Rows
@@ -15,12 +15,12 @@ from blockem_jax.families.base import Family
 from blockem_jax.families.gaussian import missing
 from blockem_jax.families.gaussian.base import AbstractGaussian
 from blockem_jax.families.gaussian.full import Gaussian
-from blockem_jax.families.kernel import Scores
+from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.product import Product
 from blockem_jax.families.stacks import normalise
 from blockem_jax.models.checking import refuse_model
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
+from blockem_jax.models.mixture_pass import all_scores, pass_width, with_kernels
 from blockem_jax.models.preparing import score_rows
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
@@ -61,10 +61,8 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     elif spread.ndim == 2:
         spread = spread[:, rest]
     make: Any = type(family)
-    mean, columns = (
-        (family.mean + offset[..., 0].T)[:, rest],
-        [names[n] for n in rest] if names else None,
-    )
+    mean = (family.mean + offset[..., 0].T)[:, rest]
+    columns = [names[n] for n in rest] if names else None
     return Mixture(weights[:, 0], make(mean, spread, columns=columns))
 
 
@@ -87,22 +85,24 @@ def _allowing_holes(family: Any) -> Family:
 
 
 def _imputed(model: Mixture, rows: Rows) -> PyTree:
-    kernels = careful_kernels(model.weights, model.groups)
+    def run(kernels: list[Kernel]) -> PyTree:
+        def body(values: PyTree) -> PyTree:
+            shares, _ = normalise(all_scores(kernels, values))
+            return _filled(model.components, kernels[0], values, shares)
 
-    def body(values: PyTree) -> PyTree:
-        return _filled(model.components, values, normalise(all_scores(kernels, values))[0])
+        return map_rows(body, rows, pass_width(kernels, [model.n_components]))
 
-    return map_rows(body, rows, pass_width(kernels, [model.n_components]))
+    return with_kernels(model.weights, model.groups, rows, run)
 
 
-def _filled(family: Family, values: PyTree, shares: Scores) -> PyTree:
+def _filled(family: Family, kernel: Any, values: PyTree, shares: Scores) -> PyTree:
     if isinstance(family, Product):
-        pairs = zip(family.part_names, family.parts, strict=True)
-        return {name: _filled(part, values[name], shares) for name, part in pairs}
+        parts = zip(family.part_names, family.parts, kernel.kernels, strict=True)
+        return {name: _filled(part, own, values[name], shares) for name, part, own in parts}
     if not isinstance(family, AbstractGaussian):
         return values
-    expected: Array = product("kt,kd->td", shares, family.mean)
     if isinstance(family, Gaussian):
-        offset = missing.condition(family.mean, family.covariance, values.T).offset
-        expected += jnp.sum(shares[None] * offset, axis=1).T
+        expected = kernel.expected_rows(kernel.features(values), shares)
+    else:
+        expected = product("kt,kd->td", shares, family.mean)
     return jax.lax.select(jnp.isnan(values), expected, values)

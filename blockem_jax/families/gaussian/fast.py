@@ -14,6 +14,7 @@ from blockem_jax.families.gaussian.terms import (
     Matrices,
     Sums,
     Values,
+    cancellation_limit,
     log_peak,
     pairs,
     products,
@@ -23,11 +24,6 @@ from blockem_jax.families.gaussian.terms import (
 from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
-
-
-def _cancellation_limit(like: Array) -> float:
-    """Up to this factor, cancellation leaves variances 3 digits in float32 and 8 in float64."""
-    return 2.0**10 if like.dtype.itemsize == 4 else 2.0**20
 
 
 class FastDiagonal(LinearKernel):
@@ -41,7 +37,7 @@ class FastDiagonal(LinearKernel):
         natural = jnp.concatenate([constant[:, None], offset * precision, -precision / 2], axis=1)
         return cls(
             natural=with_log_weights(natural, log_weights),
-            accurate=jnp.all(cancellation <= _cancellation_limit(mean), axis=1),
+            accurate=jnp.all(cancellation <= cancellation_limit(mean), axis=1),
             error=score_error(mean, precision, 1 + cancellation),
             survey=survey,
         )
@@ -85,7 +81,7 @@ class FastFull(LinearKernel):
         conditioning = linalg.diagonal(covariance) * precision
         return cls(
             natural=with_log_weights(natural, log_weights),
-            accurate=jnp.all(cancellation + entering <= _cancellation_limit(mean), axis=1),
+            accurate=jnp.all(cancellation + entering <= cancellation_limit(mean), axis=1),
             error=score_error(mean, precision, cancellation + conditioning),
             mean=mean,
             offset=offset,

@@ -13,6 +13,7 @@ from blockem_jax.families.gaussian import floors
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredFull
 from blockem_jax.families.gaussian.fast import FastFull
+from blockem_jax.families.gaussian.holes import FastMissing
 from blockem_jax.families.gaussian.missing import MissingFull
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import ByColumn, Matrices, log_peak
@@ -139,8 +140,10 @@ class Gaussian(AbstractGaussian):
         _, whitener = linalg.factor(self.covariance)
         return CentredFull(self.mean, log_weights, whitener, self.column_variance)
 
-    def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> FastFull | None:
-        if self.dim > _MOST_FAST_COLUMNS or self.missing:
+    def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> Kernel | None:
+        if self.missing:
+            return FastMissing.of(self.mean, self.covariance, log_weights)
+        if self.dim > _MOST_FAST_COLUMNS:
             return None
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 

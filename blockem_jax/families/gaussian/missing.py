@@ -4,8 +4,9 @@ Scores are exact densities of the observed cells. The statistics are the expecte
 rows, so the M-step is the ordinary one.
 """
 
+import abc
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from blockem_jax.numerics.hardware import inner_products, product
 
 Columns = Float[Array, "dim tile"]
 
-_LOG_TAU = math.log(2 * math.pi)
+LOG_TAU = math.log(2 * math.pi)
 
 
 class MissingDiagonal(CentredDiagonal):
@@ -28,7 +29,7 @@ class MissingDiagonal(CentredDiagonal):
         return jnp.where(jnp.isnan(features[None, 1:]), 0, super()._offsets(features))
 
     def scores(self, features: Padded) -> Scores:
-        peaks = jnp.log(self.inverse_width) - _LOG_TAU / 2
+        peaks = jnp.log(self.inverse_width) - LOG_TAU / 2
         return super().scores(features) - product("kd,dt->kt", peaks, _absent(features))
 
     def sums(self, features: Padded, responsibilities: Scores) -> Sums:
@@ -56,7 +57,7 @@ def condition(mean: ByColumn, covariance: Matrices, cells: Columns) -> Condition
         variance = cross[column]
         value = jnp.nan_to_num(cells[column])[None] - mean[:, column, None]
         surprise = value - sofar.offset[column]
-        density = -(_LOG_TAU + jnp.log(variance) + surprise**2 / variance) / 2
+        density = -(LOG_TAU + jnp.log(variance) + surprise**2 / variance) / 2
         slope = jnp.where(seen[None], cross / variance[None], 0)
         return Conditioned(
             sofar.log_density + jnp.where(seen, density, 0),
@@ -73,9 +74,22 @@ def condition(mean: ByColumn, covariance: Matrices, cells: Columns) -> Condition
     return jax.lax.scan(observe, start, jnp.arange(dim, dtype=jnp.int32))[0]
 
 
-class MissingFull(Kernel):
+class OfExpectedRows(Kernel):
+    """Its sums are those of 1, of the expected offsets from the mean, and of their squares."""
+
     mean: ByColumn
     log_weights: PerComponent
+
+    @abc.abstractmethod
+    def expected_rows(self, features: Any, shares: Scores) -> Values:
+        """The mean of each row, given its observed cells and its `shares` of the components."""
+
+    def statistics(self, sums: tuple[Array, Array, Array]) -> tuple[PerComponent, Moments]:
+        moments = Moments.from_sums(*sums)
+        return moments.count, moments.guarded(moments.mean**2).shifted(self.mean)
+
+
+class MissingFull(OfExpectedRows):
     covariance: Matrices
 
     @property
@@ -105,9 +119,9 @@ class MissingFull(Kernel):
             linalg.symmetrise(product("kt,ijkt->kij", responsibilities, second)),
         )
 
-    def statistics(self, sums: tuple[Array, Array, Array]) -> tuple[PerComponent, Moments]:
-        moments = Moments.from_sums(*sums)
-        return moments.count, moments.guarded(moments.mean**2).shifted(self.mean)
+    def expected_rows(self, features: Columns, shares: Scores) -> Values:
+        offset = condition(self.mean, self.covariance, features).offset
+        return jnp.sum(shares[None] * (self.mean.T[..., None] + offset), axis=1).T
 
     def rounding(self) -> PerComponent:
         precision = jnp.sum(linalg.factor(self.covariance)[1] ** 2, axis=-2)

@@ -23,6 +23,11 @@ def log_peak(inverse_widths: Float[Array, "... dim"]) -> Float[Array, "..."]:
     return jnp.sum(jnp.log(inverse_widths) - math.log(2 * math.pi) / 2, axis=-1)
 
 
+def cancellation_limit(like: Array) -> float:
+    """Up to this factor, cancellation leaves variances 3 digits in float32 and 8 in float64."""
+    return 2.0**10 if like.dtype.itemsize == 4 else 2.0**20
+
+
 def score_error(mean: ByColumn, precision: ByColumn, cancellation: ByColumn) -> PerComponent:
     eps = epsilon(mean)
     # Rounding the mean itself costs this much, except at the floor, where it is exact.
