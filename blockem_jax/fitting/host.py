@@ -65,7 +65,7 @@ def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
         after, entry = one_round(task, run)
         return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
     run, history = advance(task, run, n_rounds, _LONGEST_BURST)
-    history = jax.device_get(history)
+    history = jax.tree.map(np.asarray, history)
     return run, take(history, slice(np.count_nonzero(history.verdict)))
 
 
@@ -110,7 +110,7 @@ def host_loop(
             if journal is not None:
                 journal.record(latest, force=True)
     run, pieces = latest
-    history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
+    history = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pieces))
     result = task.checked(conclude(task, run, history), run.state.model)
     status = Status(int(result.status))
     if interrupted and status == Status.MAX_ROUNDS:

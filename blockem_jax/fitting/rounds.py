@@ -179,7 +179,7 @@ def conclude(task: Task, run: Run, history: History) -> Result:
         spiked=spiked,
         validation=None if task.held_out is None else _held_out_score(task.held_out, final.model),
         history=history,
-        details=_details(task, run.state),
+        details=_details(task, run.state) if task.solver.has_details else None,
     )
 
 

@@ -139,16 +139,17 @@ def model_faults(model: "LatentModel") -> list[Faults]:
     return [{message: where} for message, where in (not_finite | model.faults()).items()]
 
 
+@program
 def is_sound(model: "LatentModel") -> Bool[Array, ""]:
     return ~jnp.any(jnp.array([jnp.any(where) for where in jax.tree.leaves(model_faults(model))]))
 
 
 def refuse_model(model: "LatentModel") -> None:
     """Raise for the first fault in the parameters, unless a transform hides them."""
-    faults = model_faults(model)
-    if is_traced(faults):
+    sound = is_sound(model)
+    if is_traced(sound) or sound:
         return
-    for fault in jax.device_get(faults):
+    for fault in jax.device_get(model_faults(model)):
         for message, where in fault.items():
             if where.any():
                 raise ValueError(message.format(index=np.argwhere(np.atleast_1d(where))[0, 0]))

@@ -17,29 +17,25 @@ _SPARE_ROWS = 3
 
 
 def diagnose(update: Update) -> Health:
-    collapsed, suspect = _floored(update)
-    spiked = when(
-        jnp.any(suspect), lambda: jnp.any(suspect & _on_a_handful(update)), jnp.array(False)
-    )
-    return Health(collapsed, spiked)
+    collapsed, suspect, any_suspect = _floored(update)
+    return Health(collapsed, when(any_suspect, lambda: _on_a_handful(update, suspect), any_suspect))
 
 
 @program
-def _floored(update: Update) -> tuple[Array, Array]:
+def _floored(update: Update) -> tuple[Array, Array, Array]:
     """Which components need a floor, and which need it in more directions than the data does."""
     directions = [
         group.floored_directions(update.evidence(number))
         for number, group in enumerate(update.model.groups)
     ]
     alive = update.statistics.counts >= update.rows.summary.lightest / 2
-    return (
-        alive & jnp.concatenate([own > 0 for own, _ in directions]),
-        alive & jnp.concatenate([own > whole for own, whole in directions]),
-    )
+    suspect = alive & jnp.concatenate([own > whole for own, whole in directions])
+    return alive & jnp.concatenate([own > 0 for own, _ in directions]), suspect, jnp.any(suspect)
 
 
 @program
-def _on_a_handful(update: Update) -> Array:
+def _on_a_handful(update: Update, suspect: Array) -> Array:
+    """Whether any `suspect` component rests on a handful of distinct rows."""
     groups = update.model.groups
     sizes = [group.n_components for group in groups]
     handful = np.repeat([group.least_rows + _SPARE_ROWS for group in groups], sizes)
@@ -52,7 +48,7 @@ def _on_a_handful(update: Update) -> Array:
         return table.at[labels, _row_hashes(values) % buckets].max((weights > 0).astype(jnp.int32))
 
     occupied = fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
-    return jnp.sum(occupied, axis=1, dtype=jnp.int32) <= handful.astype(np.int32)
+    return jnp.any(suspect & (jnp.sum(occupied, 1, jnp.int32) <= handful.astype(np.int32)))
 
 
 def _row_hashes(values: PyTree) -> UInt32[Array, " tile"]:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, PyTree, Shaped
 
 T = TypeVar("T")
@@ -37,14 +38,15 @@ def choose(flag: Bool[Array, "..."], new: T, old: T) -> T:
 
 def when(flag: Bool[Array, "..."], branch: Callable[[], T], otherwise: T) -> T:
     """`choose(flag, branch(), otherwise)`, running `branch` only if some entry needs it."""
-    needed = lane_max(jnp.any(flag))
 
     def chosen() -> T:
         return choose(flag, branch(), otherwise)
 
-    if not is_traced(needed):
-        return chosen() if needed else otherwise
-    return jax.lax.cond(needed, chosen, lambda: otherwise)
+    if is_traced(flag):
+        return jax.lax.cond(lane_max(jnp.any(flag)), chosen, lambda: otherwise)
+    # On the host, NumPy decides without compiling anything.
+    known = np.asarray(flag)
+    return otherwise if not known.any() else branch() if known.all() else chosen()
 
 
 def is_traced(tree: PyTree) -> bool:

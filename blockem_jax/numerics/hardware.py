@@ -1,5 +1,6 @@
 """Every choice that depends on the platform: tile size, matrix precision, memory."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -98,6 +99,7 @@ def sum_over_tile(
     return total + jnp.sum(term(*(a[..., _CPU_SLICES * length :] for a in inputs)), axis=-1)
 
 
+@functools.cache
 def memory_bytes() -> int:
     """That of the default device or of the host, whichever has less."""
     host = psutil.virtual_memory().total

@@ -127,6 +127,10 @@ class Solver(eqx.Module):
         return None
 
     @property
+    def has_details(self) -> bool:
+        return type(self).details is not Solver.details
+
+    @property
     def limits(self) -> Limits:
         return Limits()
 
