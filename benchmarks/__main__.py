@@ -26,8 +26,10 @@ BENCHMARKS = {
     "saf": "spectra.simulated",
     "precision": "spectra.precision",
     "operations": "operations.run",
+    "growth": "operations.growth",
     "first": "first_call.run",
 }
+PEERS = [*peers.PEERS, "stepmix", "mixle", "numpy"]
 
 
 def main():
@@ -36,18 +38,15 @@ def main():
     parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}")
     parser.add_argument("--seed", type=int, help="fresh each time by default")
     parser.add_argument("--limit", type=float, default=60, help="seconds for each process")
-    parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--seeds", type=int, default=3, help="runs of each problem to convergence")
     parser.add_argument(
         "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
     )
     parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
-    parser.add_argument(
-        "--without", nargs="*", default=[], help="peers of other families, or streaming"
-    )
     parser.add_argument("--float64", action="store_true", help="for operations")
     parser.add_argument("--sizes", nargs="*", default=["small", "large"], help="for operations")
-    parser.add_argument("--modes", type=int, default=3, help="how many of direct, jit and vmap")
+    parser.add_argument("--modes", nargs="*", default=["jit", "vmap"], help="for operations")
     options = parser.parse_args()
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown benchmarks: {', '.join(sorted(unknown))}")

@@ -58,7 +58,7 @@ def to_mixture(name, start):
     )
     size = len(start[0])
     return bem.Mixture(
-        np.full(size, 1 / size, np.float32), getattr(bem, name.split(",")[0])(*start, **options)
+        np.full(size, 1 / size, start[0].dtype), getattr(bem, name.split(",")[0])(*start, **options)
     )
 
 
@@ -191,7 +191,7 @@ def run(rng, options):
         rivals = [
             a
             for a in RIVALS[name]
-            if a.__name__ not in options.without and importlib.util.find_spec(a.__name__)
+            if a.__name__ in options.peers and importlib.util.find_spec(a.__name__)
         ]
         ours, *others = (
             isolated(time_rounds, a, name, seed, limit_seconds=options.limit)

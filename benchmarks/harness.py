@@ -48,12 +48,15 @@ def isolated(function, *arguments, limit_seconds):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         try:
-            return pool.apply_async(function, arguments).get(limit_seconds)
+            answer = pool.apply_async(function, arguments).get(limit_seconds)
         except multiprocessing.TimeoutError:
             return "timed out"
         except Exception as error:
             print(f"{function.__name__}: {error!r}"[:300], file=sys.stderr)
             return "failed"
+        pool.close()  # a worker that is killed instead leaks its locks
+        pool.join()
+        return answer
 
 
 def print_row(*cells):

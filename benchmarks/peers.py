@@ -81,12 +81,18 @@ def drop_in(problem):
     return sklearn(problem, estimator=GaussianMixture, solver=bem.EM())
 
 
-def gmmx(problem):
-    from gmmx import EMFitter, GaussianMixtureModelJax
+def gmmx_model(start):
+    from gmmx import GaussianMixtureModelJax
 
-    x, (weights, means, covariances) = jax_data(problem.x), problem.start
-    kind = "full" if problem.start.full else "diag"
-    start = GaussianMixtureModelJax.from_squeezed(means, covariances, weights, kind)
+    kind = "full" if start.full else "diag"
+    return GaussianMixtureModelJax.from_squeezed(*start[1:], start.weights, kind)
+
+
+def gmmx(problem):
+    from gmmx import EMFitter
+
+    x, (_, means, covariances) = jax_data(problem.x), problem.start
+    start = gmmx_model(problem.start)
 
     def run(rounds):
         model = EMFitter(max_iter=rounds, tol=0.0).fit(x=x, gmm=start).gmm
@@ -96,20 +102,22 @@ def gmmx(problem):
     return run
 
 
-def pomegranate(problem):
+def pomegranate_model(start, **options):
     from pomegranate.distributions import Normal
     from pomegranate.gmm import GeneralMixtureModel
 
-    (x,), kind = torch_data(problem.x), "full" if problem.start.full else "diag"
+    (weights, *own), kind = torch_data(*start), "full" if start.full else "diag"
+    parts = [Normal(*part, covariance_type=kind) for part in zip(*own, strict=True)]
+    return GeneralMixtureModel(parts, priors=weights, **options).to(weights.device)
+
+
+def pomegranate(problem):
+    (x,) = torch_data(problem.x)
 
     def run(rounds):
-        weights, means, covariances = torch_data(*problem.start)
-        parts = [
-            Normal(m, c, covariance_type=kind) for m, c in zip(means, covariances, strict=True)
-        ]
-        model = GeneralMixtureModel(parts, priors=weights, max_iter=rounds).to(x.device)
+        model = pomegranate_model(problem.start, max_iter=rounds)
         model.tol = -np.inf  # the constructor refuses a tolerance that never stops it
-        model.fit(x)
+        parts = model.fit(x).distributions
         stacks = (np.stack([getattr(p, name).cpu() for p in parts]) for name in ("means", "covs"))
         return Parameters(model.priors.cpu().numpy(), *stacks)
 
@@ -188,4 +196,4 @@ COMPILED = (blockem, gmmx)
 
 
 def installed(names=PEERS):
-    return {name: PEERS[name] for name in names if importlib.util.find_spec(name)}
+    return {name: PEERS[name] for name in names if name in PEERS and importlib.util.find_spec(name)}

@@ -138,11 +138,7 @@ def simulated(rng, options):
     with tempfile.TemporaryDirectory() as folder:
         for n_sites in (10**6, 10**7):
             paths, truth = simulate(Path(folder), rng, n_sites)
-            streamed = (
-                ("-", "-")
-                if "streaming" in options.without
-                else isolated(streaming_peak, paths, limit_seconds=900)
-            )
+            streamed = isolated(streaming_peak, paths, limit_seconds=900)
             inflating, _ = clock(lambda: [_inflate(path) for path in Path(folder).glob("*.gz")])
             reading, sites = clock(lambda paths=paths: sfs.read_saf(*paths))
             print_row(f"{n_sites:,}", f"{reading:.2f}", f"{inflating:.2f}", *streamed)

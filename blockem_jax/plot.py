@@ -131,7 +131,7 @@ def _shapes(family: Any) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(family, bem.StudentT):
         return np.asarray(family.mean, float), np.asarray(family.scale, float)
     if isinstance(family, bem.Gaussian | bem.DiagonalGaussian | bem.SphericalGaussian):
-        return np.asarray(family.mean, float), np.asarray(family._covariance_matrix(), float)
+        return np.asarray(family.mean, float), np.asarray(family.covariance_matrix, float)
     return None
 
 

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -41,28 +40,18 @@ class Bootstrap(eqx.Module):
     replicates: Any  # with a leading axis, and components in the order of `model`'s
     status: Int[Array, " replicates"]
 
-    def _summary(self, reduce: Any, statistic: Any) -> Any:
-        values = self.replicates if statistic is None else jax.vmap(statistic)(self.replicates)
-
-        def of_leaf(leaf: Array) -> Array:
-            if not eqx.is_inexact_array(leaf):
-                return leaf[0]
-            failed = pad_axes(has_failed(self.status), leaf)
-            return reduce(jnp.where(failed, jnp.nan, leaf), axis=0)
-
-        return jax.jit(partial(jax.tree.map, of_leaf))(values)
+    def _values(self, statistic: Any) -> Any:
+        return self.replicates if statistic is None else jax.vmap(statistic)(self.replicates)
 
     def standard_error(self, statistic: Any = None) -> Any:
         """Of each parameter, or of a traceable function of the model."""
-        return self._summary(partial(jnp.nanstd, ddof=1), statistic)
+        return _summary(self._values(statistic), self.status, None)
 
     def interval(self, level: float = 0.95, statistic: Any = None) -> tuple[Any, Any]:
         """The low and the high end of the percentile interval."""
         tail = (1 - as_real(level, "level", high=1, open_low=True)) / 2
-        low, high = (
-            self._summary(partial(jnp.nanquantile, q=q), statistic) for q in (tail, 1 - tail)
-        )
-        return low, high
+        values = self._values(statistic)
+        return _summary(values, self.status, tail), _summary(values, self.status, 1 - tail)
 
     def table(self, level: float = 0.95) -> dict[str, list[Any]]:
         """One row for each number in the model, as columns that a dataframe library takes."""
@@ -76,6 +65,21 @@ class Bootstrap(eqx.Module):
 
     def __repr__(self) -> str:
         return "Bootstrap(<traced>)" if is_traced(self) else as_text(self.table())
+
+
+@jax.jit
+def _summary(values: Any, status: Array, quantile: float | None) -> Any:
+    """That quantile over the replicates that did not fail, or else their standard deviation."""
+
+    def of_leaf(leaf: Array) -> Array:
+        if not eqx.is_inexact_array(leaf):
+            return leaf[0]
+        leaf = jnp.where(pad_axes(has_failed(status), leaf), jnp.nan, leaf)
+        if quantile is None:
+            return jnp.nanstd(leaf, axis=0, ddof=1)
+        return jnp.nanquantile(leaf, quantile, axis=0)
+
+    return jax.tree.map(of_leaf, values)
 
 
 def _numbers(node: Any, prefix: str) -> Iterator[tuple[str, float]]:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from blockem_jax.data.arrays import as_numbers, to_device
+from blockem_jax.data.arrays import as_numbers, as_type
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import map_rows
 from blockem_jax.families.base import Family
@@ -38,21 +38,29 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     if not isinstance(family, AbstractGaussian):
         raise TypeError("condition needs a Mixture of one stack of Gaussians.")
     refuse_model(model)
-    names, row = family.columns or (), jnp.full(family.dim, jnp.nan, family.mean.dtype)
-    known = set()
+    names, row = family.columns or (), {}
     for column, value in given.items():
         place: Any = names.index(column) if column in names else column
         if not isinstance(place, int | np.integer) or not -family.dim <= place < family.dim:
             raise ValueError(
                 f"The model has no column {column!r}: {list(names or range(family.dim))}."
             )
-        row = row.at[place].set(to_device(as_numbers(value, f"Column {column!r}"), row.dtype))
-        known.add(place % family.dim)
-    rest = np.array([place for place in range(family.dim) if place not in known], int)
-    if not len(rest):
+        number = as_numbers(value, f"Column {column!r}")
+        row[int(place) % family.dim] = as_type(number, family.mean.dtype)
+    if len(row) == family.dim:
         raise ValueError("Every column is given, so none is left. Use posterior for the weights.")
+    return _conditioned(model, row)
+
+
+@jax.jit
+def _conditioned(model: Mixture, given: dict[int, Array]) -> Mixture:
+    family = model.components
+    row = jnp.full(family.dim, jnp.nan, family.mean.dtype)
+    for place, value in given.items():
+        row = row.at[place].set(value)
+    rest = np.array([place for place in range(family.dim) if place not in given])
     density, offset, covariance = missing.condition(
-        family.mean, family._covariance_matrix(), row[:, None]
+        family.mean, family.covariance_matrix, row[:, None]
     )
     weights, _ = normalise(density + jnp.log(model.weights)[:, None])
     spread = getattr(family, family.spread_name)
@@ -60,10 +68,9 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
         spread = linalg.symmetrise(jnp.moveaxis(covariance[..., 0], -1, 0)[:, rest][:, :, rest])
     elif spread.ndim == 2:
         spread = spread[:, rest]
-    make: Any = type(family)
     mean = (family.mean + offset[..., 0].T)[:, rest]
-    columns = [names[n] for n in rest] if names else None
-    return Mixture(weights[:, 0], make(mean, spread, columns=columns))
+    columns = family.columns and [family.columns[place] for place in rest]
+    return Mixture(weights[:, 0], type(family)(mean, spread, columns=columns))
 
 
 def impute(model: Mixture, x: Any) -> PyTree:

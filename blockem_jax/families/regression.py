@@ -13,7 +13,14 @@ from blockem_jax.data.tables import column_names
 from blockem_jax.families.base import Evidence, Faults, Gain, Points, read_table
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn, log_peak, pairs, unpack, with_ones
+from blockem_jax.families.gaussian.terms import (
+    ByColumn,
+    log_peak,
+    pairs,
+    products,
+    unpack,
+    with_ones,
+)
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.survey import Survey
@@ -292,12 +299,11 @@ class RegressionKernel(Kernel):
     def sums(self, features: tuple[Array, Array], responsibilities: Scores) -> Moments:
         dim, residuals = self.coefficients.shape[1], self._residuals(features)
         padded, pulls = features[1], responsibilities * residuals
-        first, second = pairs(dim, full=True)
         # In the order of `pairs`, the products with the residual end each run.
         is_residual = pairs(dim + 1, full=True)[1] == dim + 1
         sums = jnp.concatenate(
             [
-                inner_products(responsibilities, padded[first] * padded[second]),
+                inner_products(responsibilities, products(padded[:-1], full=True)),
                 inner_products(pulls, padded)[:, :-1],
                 jnp.sum(pulls * residuals, axis=1, keepdims=True),
             ],

@@ -54,7 +54,15 @@ def _tied(found: Any, settled: Flag, task: Task, start: LatentModel) -> Any:
 @_tied.defjvp
 def _tied_change(primals: Any, tangents: Any) -> tuple[Any, Any]:
     (found, settled, task, start), (no_change, _, task_change, start_change) = primals, tangents
-    model = found[0]
+    change, score_changes = _changes(found[0], settled, task, start, task_change, start_change)
+    return _tied(*primals), (eqx.combine(change, no_change[0]), *score_changes)
+
+
+@jax.jit
+def _changes(
+    model: Any, settled: Flag, task: Task, start: Any, task_change: Task, start_change: Any
+) -> tuple[Any, Any]:
+    """How the model's real parameters and its scores follow the changes in the inputs."""
     _, rest = eqx.partition(model, eqx.is_inexact_array)
     flat, unflatten = _flatten(model)
 
@@ -86,7 +94,7 @@ def _tied_change(primals: Any, tangents: Any) -> tuple[Any, Any]:
     free = jax.lax.custom_linear_solve(system, jnp.where(held, 0, push / unit), solve, solve)
     change = inherited + jnp.where(held, 0, free * unit)
     _, score_changes = jax.jvp(scores, (flat, task), (change, task_change))
-    return _tied(*primals), (eqx.combine(unflatten(change), no_change[0]), *score_changes)
+    return unflatten(change), score_changes
 
 
 def _flatten(model: Any) -> tuple[Vector, Callable[[Vector], Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from blockem_jax.data.disk import FilePath
 from blockem_jax.data.options import as_real
+from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.host import Journal, Progress
 from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.status import Status
@@ -103,8 +104,8 @@ def _identity(task: Task, run: Run) -> dict[str, list[Any]]:
     def described(tree: Any) -> list[Any]:
         return [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
 
-    def witness(rows: Any) -> list[Any]:
-        few = jax.jit(lambda rows: rows.thinned(_WITNESS_ROWS))(rows)
+    def witness(rows: Rows) -> list[Any]:
+        few = jax.jit(Rows.thinned, static_argnums=1)(rows, _WITNESS_ROWS)
         return [str(rows.summary.n_rows), *described((few.values, few.labels, rows.summary))]
 
     # Measured costs differ from run to run, and the saved state has its own.

@@ -52,11 +52,7 @@ class OnlineEM(eqx.Module):
         rows = prepare(model, example)
         model = cast(model, rows.dtype)
         refuse_model(model)
-        circle = Circle.empty(model, rows, self.window, averages_statistics(model, self.average))
-        zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
-        return OnlineState(
-            model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle
-        )
+        return _first_state(self, model, rows)
 
     def update(
         self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
@@ -66,6 +62,13 @@ class OnlineEM(eqx.Module):
         if rows.feed is not None:
             raise TypeError("update takes one chunk in memory. Give a whole stream to `fit`.")
         return _update(state, cast(rows, state.objective.dtype))
+
+
+@jax.jit
+def _first_state(online: OnlineEM, model: LatentModel, rows: Rows) -> OnlineState:
+    circle = Circle.empty(model, rows, online.window, averages_statistics(model, online.average))
+    zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
+    return OnlineState(model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle)
 
 
 @jax.jit

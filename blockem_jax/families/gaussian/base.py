@@ -151,10 +151,11 @@ class AbstractGaussian(TableFamily):
         if self.is_full:
             centred = offsets - shift[None]
             between = product("ki,kj->ij", centred, centred) / self.n_components
-            covariance = between + jnp.mean(fixed._covariance_matrix(), axis=0)
+            covariance = between + jnp.mean(fixed.covariance_matrix, axis=0)
         return Survey.of_moments(fixed.mean[0] + shift, reach, covariance)
 
-    def _covariance_matrix(self) -> Float[Array, "components dim dim"]:
+    @property
+    def covariance_matrix(self) -> Float[Array, "components dim dim"]:
         return linalg.diagonal_matrix(self.column_variance)
 
     def informative(self, values: Float[Array, "tile dim"]) -> Float[Array, "tile dim"]:

@@ -9,6 +9,7 @@ from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import (
     ByColumn,
     Matrices,
+    Padded,
     Sums,
     Values,
     log_peak,
@@ -20,8 +21,6 @@ from blockem_jax.families.gaussian.terms import (
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.hardware import product, sum_over_tile
-
-Padded = Float[Array, "dim+1 tile"]
 
 # With more columns, one matrix product for each component beats summing every pair.
 _MOST_PAIRED_COLUMNS = 10

@@ -12,6 +12,7 @@ from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import (
     ByColumn,
     Matrices,
+    Padded,
     Sums,
     Values,
     cancellation_limit,
@@ -20,10 +21,15 @@ from blockem_jax.families.gaussian.terms import (
     products,
     score_error,
     unpack,
+    with_ones,
 )
 from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
+
+
+def _centred(values: Values, survey: Survey) -> Padded:
+    return with_ones((values - survey.centre[None]).T)
 
 
 class FastDiagonal(LinearKernel):
@@ -43,7 +49,7 @@ class FastDiagonal(LinearKernel):
         )
 
     def features(self, values: Values) -> Float[Array, "features tile"]:
-        return products((values - self.survey.centre[None]).T, full=False)
+        return products(_centred(values, self.survey), full=False)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, len(self.survey.centre), full=False)
@@ -90,8 +96,8 @@ class FastFull(LinearKernel):
 
     def features(self, values: Values) -> Float[Array, "features tile"]:
         assert self.survey.whitener is not None
-        framed = linalg.matmul(self.survey.whitener, (values - self.survey.centre[None]).T)
-        return products(framed, full=True)
+        frame = jnp.pad(self.survey.whitener, ((1, 0), (1, 0))).at[0, 0].set(1)
+        return products(linalg.matmul(frame, _centred(values, self.survey)), full=True)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         assert self.survey.root is not None

@@ -100,7 +100,8 @@ class Gaussian(AbstractGaussian):
     def least_rows(self) -> int:
         return self.dim + 1
 
-    def _covariance_matrix(self) -> Matrices:
+    @property
+    def covariance_matrix(self) -> Matrices:
         return self.covariance
 
     def _is_separable(self) -> Bool[Array, " dim"]:

@@ -12,9 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from blockem_jax.families.gaussian.centred import CentredDiagonal, Padded
+from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn, Matrices, Sums, Values, score_error
+from blockem_jax.families.gaussian.terms import (
+    ByColumn,
+    Matrices,
+    Padded,
+    Sums,
+    Values,
+    score_error,
+)
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.hardware import inner_products, product

@@ -15,6 +15,7 @@ from blockem_jax.numerics.hardware import join
 ByColumn = Float[Array, "components dim"]
 Matrices = Float[Array, "components dim dim"]
 Values = Float[Array, "tile dim"]
+Padded = Float[Array, "dim+1 tile"]  # a row of ones, then the columns
 Sums = Float[Array, "components features"]
 
 
@@ -46,10 +47,9 @@ def pairs(dim: int, full: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.r_[0, 0 * columns, columns], np.r_[0, columns, columns]
 
 
-def products(columns: Float[Array, "dim tile"], full: bool) -> Float[Array, "features tile"]:
+def products(padded: Padded, full: bool) -> Float[Array, "features tile"]:
     """Those features. Gathering their factors vectorises, where joining their parts does not."""
-    first, second = pairs(len(columns), full)
-    padded = with_ones(columns)
+    first, second = pairs(len(padded) - 1, full)
     return padded[first] * padded[second]
 
 
@@ -64,5 +64,5 @@ def unpack(sums: Sums, dim: int, full: bool) -> Moments:
     return Moments.from_sums(sums[:, 0], sums[:, 1 : dim + 1], second_order)
 
 
-def with_ones(columns: Float[Array, "dim tile"]) -> Float[Array, "dim+1 tile"]:
+def with_ones(columns: Float[Array, "dim tile"]) -> Padded:
     return join(jnp.ones_like(columns[:1]), columns)
