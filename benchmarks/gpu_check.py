@@ -22,7 +22,7 @@ from benchmarks import peers, problems
 from benchmarks.harness import Timing, isolated, print_header, print_row, time_calls
 from benchmarks.problems import Shape
 from benchmarks.rounds import AGREEMENT, ROUNDS, time_rounds
-from blockem_jax.numerics import hardware
+from blockem_jax.numerics import hardware, products
 
 SHAPES = [
     Shape(1_000_000, 128, 1024, False),
@@ -90,17 +90,20 @@ def settings(small):
     tile = "_CPU_TILE_BYTES" if hardware.on_cpu() else "_ACCELERATOR_TILE_BYTES"
     for factor in (1 / 16,) if small else (1 / 16, 8):
         size = int(getattr(hardware, tile) * factor)
-        yield f"tiles of {size / 2**20:g} MiB", {tile: size}
+        yield f"tiles of {size / 2**20:g} MiB", mock.patch.object(hardware, tile, size)
     presets = ("F32_F32_F32",) if hardware.on_cpu() else ("TF32_TF32_F32_X3", "BF16_BF16_F32_X6")
     for preset in presets:
-        yield preset, {"PRECISION": getattr(jax.lax.DotAlgorithmPreset, preset)}
+        yield (
+            preset,
+            mock.patch.object(products, "PRECISION", getattr(jax.lax.DotAlgorithmPreset, preset)),
+        )
 
 
 def sweep(shape, small):
     problem = problems.blobs(shape, 1)
-    for name, changes in settings(small):
+    for name, setting in settings(small):
         jax.clear_caches()
-        with mock.patch.multiple(hardware, **changes):
+        with setting:
             milliseconds, _ = _milliseconds(problem)
             error = errors(shape._replace(rows=min(shape.rows, 50_000), components=4), 8.0, False)
         jax.clear_caches()
@@ -110,7 +113,7 @@ def sweep(shape, small):
 def device_rates(small):
     """Operations a second at the library's precision, and bytes read a second."""
     square = jax.numpy.ones((256 if small else 8192,) * 2)
-    multiply, total = jax.jit(lambda a: hardware.product("ij,jk->ik", a, a)), jax.jit(jax.numpy.sum)
+    multiply, total = jax.jit(lambda a: products.product("ij,jk->ik", a, a)), jax.jit(jax.numpy.sum)
     seconds = [
         time_calls(lambda f=f: f(square).block_until_ready()).seconds for f in (multiply, total)
     ]

@@ -36,6 +36,10 @@ def fits():
             table(16),
         ),
         "every family": (lambda x: bem.fit(every_part(), x, bem.EM()), columns),
+        "block EM with missing values": (
+            lambda x: bem.fit(bem.init(bem.Gaussian, x, 16, missing=True), x, bem.BlockEM()),
+            table(9),
+        ),
         "spectrum": (
             lambda x: bem.fit(sfs.Spectrum.uniform((9, 7)), x, bem.WindowEM()),
             (table(9), table(7)),

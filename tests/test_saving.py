@@ -52,6 +52,22 @@ def test_version_1_files_open():
     assert results[3].details.spread.weights.min() > 0
 
 
+@pytest.mark.parametrize("name", ["default", "WindowEM", "BlockEM"])
+def test_version_1_checkpoints_resume(path, name):
+    """Each was written by release 0.1.0, after four rounds."""
+    path.write_bytes((FIXTURES / f"checkpoint-{name}-v1.safetensors").read_bytes())
+    solver, seen = getattr(bem, name, bem.Auto)(), []
+    resumed = bem.fit(
+        START,
+        X,
+        solver,
+        checkpoint=bem.Checkpoint(path),
+        callback=lambda now: seen.append(now.number),
+    )
+    assert seen[0] == 5
+    assert_close(resumed.objective, bem.fit(START, X, solver).objective, 1e-4)
+
+
 def test_float64_stays_whole_without_x64(path):
     with jax.enable_x64(True):
         bem.save(path, bem.Mixture([1.0], bem.Poisson([[np.pi]])))

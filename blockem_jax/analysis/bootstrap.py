@@ -1,19 +1,16 @@
 """Standard errors and intervals, by refitting under resampled weights."""
 
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from blockem_jax.analysis.printing import as_text
+from blockem_jax.analysis.printing import as_text, named_numbers
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows, Summary
-from blockem_jax.families.composite import Composite
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
@@ -24,13 +21,12 @@ from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels
 from blockem_jax.numerics.control import choose, is_traced, pad_axes, replace, take
-from blockem_jax.numerics.hardware import inner_products
+from blockem_jax.numerics.products import inner_products
 from blockem_jax.solvers.base import Solver
 
 _ALIGNMENT_ROWS = 4096
 # A replicate differs from the fit by about half a nat for each parameter, over all the rows.
 _TOTAL_TOL = 0.01
-_SETTINGS = ("prior", "frozen", "min_variance", "ridge", "optimiser_state")
 
 
 class Bootstrap(eqx.Module):
@@ -59,7 +55,7 @@ class Bootstrap(eqx.Module):
         names = ("parameter", "estimate", "standard_error", "low", "high")
         rows = [
             (cells[0][0], *(value for _, value in cells))
-            for cells in zip(*(_numbers(model, "") for model in models), strict=True)
+            for cells in zip(*map(named_numbers, models), strict=True)
         ]
         return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
 
@@ -80,37 +76,6 @@ def _summary(values: Any, status: Array, quantile: float | None) -> Any:
         return jnp.nanquantile(leaf, quantile, axis=0)
 
     return jax.tree.map(of_leaf, values)
-
-
-def _numbers(node: Any, prefix: str) -> Iterator[tuple[str, float]]:
-    """Each parameter's entries, named by part, column and category where those have names."""
-    if isinstance(node, Mixture):
-        yield from _numbers({"weights": node.weights}, prefix)
-        for number, group in enumerate(node.groups):
-            yield from _numbers(group, f"components[{number}]." if len(node.groups) > 1 else "")
-        return
-    if isinstance(node, Composite):
-        for name, part in zip(node.part_names, node.parts, strict=True):
-            yield from _numbers(part, prefix if part.columns else f"{prefix}{name}.")
-        return
-    columns, categories = getattr(node, "columns", None), getattr(node, "categories", None)
-    for path, leaf in jax.tree.leaves_with_path(node):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        if name.split(".")[0] in _SETTINGS or not eqx.is_inexact_array(leaf):
-            continue
-        for index in np.ndindex(leaf.shape):
-            labels: list[Any] = [
-                *index[:1],
-                *(columns[n] if columns and n < len(columns) else n for n in index[1:]),
-            ]
-            if categories:
-                if index[2] >= len(categories[index[1]]):
-                    continue
-                labels[2] = categories[index[1]][index[2]]
-            yield (
-                f"{prefix}{name}" + f"[{', '.join(map(str, labels))}]" * bool(index),
-                float(leaf[index]),
-            )
 
 
 def bootstrap(

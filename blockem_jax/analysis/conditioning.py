@@ -24,7 +24,7 @@ from blockem_jax.models.mixture_pass import all_scores, pass_width, with_kernels
 from blockem_jax.models.preparing import score_rows
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.products import product
 
 
 def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:

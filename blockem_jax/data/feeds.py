@@ -122,10 +122,8 @@ class Feed(eqx.Module):
     weighted: bool = eqx.field(static=True)
     endless: bool = eqx.field(static=True)
     can_shuffle: bool = eqx.field(static=True)
-    mixed: bool = eqx.field(
-        static=True
-    )  # whether runs of rows look alike, once shuffled if possible
-
+    # Whether runs of rows look alike, once shuffled if possible.
+    mixed: bool = eqx.field(static=True)
     part: tuple[str, ...] = eqx.field(static=True, default=())  # keys into the values
 
     @staticmethod

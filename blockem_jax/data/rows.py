@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from blockem_jax.data.arrays import on_device
 from blockem_jax.data.shards import Split
 from blockem_jax.numerics.control import replace, take
 
@@ -58,6 +59,14 @@ class Rows(eqx.Module):
     # A `Feed`, if the rows are streamed. The fields above then hold only a sample of them.
     feed: Any = None
     split: Split | None = eqx.field(default=None, static=True)
+
+    @classmethod
+    def unchecked(
+        cls, values: PyTree, weights: Any = None, labels: Any = None, split: Split | None = None
+    ) -> "Rows":
+        """Rows on the device that have no summary yet."""
+        values, weights, labels = jax.tree.map(on_device, (values, weights, labels))
+        return cls(values, weights, None, labels, split=split)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return count_rows(self.values)

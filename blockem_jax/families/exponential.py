@@ -11,6 +11,7 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Points
 from blockem_jax.families.builtin import TableFamily
 from blockem_jax.families.kernel import (
+    ByColumn,
     Kernel,
     LinearKernel,
     PerComponent,
@@ -20,12 +21,11 @@ from blockem_jax.families.kernel import (
 )
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.numerics.elementary import epsilon, safe_divide
-from blockem_jax.numerics.hardware import join
+from blockem_jax.numerics.products import join
 
 # Joined, they have the shape (terms, dim, tile).
 Terms = list[Float[Array, "... tile"]]
 Totals = Float[Array, "components terms dim"]
-ByColumn = Float[Array, "components dim"]
 
 
 class ExponentialFamily(TableFamily):

@@ -9,14 +9,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
 from blockem_jax.families.builtin import can_be_squared, not_positive, read_alike
-from blockem_jax.families.exponential import ByColumn, ExponentialFamily, Terms, Totals
-from blockem_jax.families.kernel import Kernel, PerComponent, RowKernel
+from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, RowKernel
 from blockem_jax.numerics.control import choose, replace, take
-from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
+from blockem_jax.numerics.elementary import SUM_ERROR, epsilon, grown, log_gap, safe_divide
 from blockem_jax.numerics.merging import Statistics, merge_stacked
 from blockem_jax.numerics.special import gamma_shape, inverse_digamma, shape_gain, stirling
-
-_SUM_ERROR = 32
 
 
 def _gap(count: Array, mean: Array, about: Array) -> Array:
@@ -99,7 +97,7 @@ class Gamma(ExponentialFamily):
         count, total, logs = totals[:, 0], totals[:, 1], totals[:, 2]
         mean = safe_divide(total, count)
         gap = count * jnp.log(jnp.where(mean > 0, mean, 1)) - logs
-        doubt = _SUM_ERROR * epsilon(gap) * (count + jnp.abs(logs))
+        doubt = SUM_ERROR * epsilon(gap) * (count + jnp.abs(logs))
         return Dispersion(jnp.where(mean > 0, count, 0), mean, jnp.maximum(gap, doubt))
 
     def cell_log_probs(self, cells: Array) -> Array:
@@ -122,7 +120,7 @@ class Gamma(ExponentialFamily):
         mean = jnp.where(shift > -self.mean / 2, self.mean + shift, safe_divide(total, count))
         count = jnp.where(mean > 0, count, 0)
         gap = raw - _gap(count, mean, self.mean)
-        return Dispersion(count, mean, jnp.maximum(gap, _SUM_ERROR * epsilon(gap) * raw))
+        return Dispersion(count, mean, jnp.maximum(gap, SUM_ERROR * epsilon(gap) * raw))
 
     def coarseness(self, survey: PyTree) -> PerComponent:
         eps = epsilon(self.shape)

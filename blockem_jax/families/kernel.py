@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from blockem_jax.numerics.control import lane_max, replace, take
 from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.products import inner_products, product
 
 Scores = Float[Array, "components tile"]
 PerComponent = Float[Array, " components"]
+ByColumn = Float[Array, "components dim"]
 
 # In nats. Scores that a narrower type would leave worse than this keep the wide one.
 MOST_NARROW_ERROR = 0.05

@@ -12,12 +12,11 @@ from blockem_jax.data.arrays import refuse_rounded_clusters
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, Points, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
-from blockem_jax.families.exponential import ByColumn
-from blockem_jax.families.kernel import PerComponent, Scores
+from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
 from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.products import product
 
 _BINS = 256
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from blockem_jax.families.kernel import Kernel, LinearKernel, PerComponent, Scores
-from blockem_jax.numerics.hardware import inner_products, join, product
+from blockem_jax.numerics.products import inner_products, join, product
 
 Features = tuple[Array | None, list[PyTree]]
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, not_positive, read_alike
-from blockem_jax.families.exponential import ByColumn, ExponentialFamily, Terms, Totals
-from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
+from blockem_jax.families.kernel import ByColumn, PerComponent
 from blockem_jax.families.priors import GammaPrior, require_prior
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics.control import replace

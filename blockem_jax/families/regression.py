@@ -13,22 +13,15 @@ from blockem_jax.data.tables import column_names
 from blockem_jax.families.base import Evidence, Faults, Gain, Points, read_table
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import (
-    ByColumn,
-    log_peak,
-    pairs,
-    products,
-    unpack,
-    with_ones,
-)
-from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.gaussian.terms import log_peak, pair_products, pairs, unpack, with_ones
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.hardware import inner_products, product, sum_over_tile
 from blockem_jax.numerics.merging import Statistics
+from blockem_jax.numerics.products import inner_products, product, sum_over_tile
 
 
 class Residuals(Statistics):
@@ -303,7 +296,7 @@ class RegressionKernel(Kernel):
         is_residual = pairs(dim + 1, full=True)[1] == dim + 1
         sums = jnp.concatenate(
             [
-                inner_products(responsibilities, products(padded[:-1], full=True)),
+                inner_products(responsibilities, pair_products(padded[:-1], full=True)),
                 inner_products(pulls, padded)[:, :-1],
                 jnp.sum(pulls * residuals, axis=1, keepdims=True),
             ],

@@ -44,6 +44,13 @@ def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, Pe
     return masses * (weights / total)[None], jnp.where(possible, peak + jnp.log(total), -jnp.inf)
 
 
+def first_largest(scores: Scores) -> Int[Array, " tile"]:
+    """`argmax` over components, as two plain reductions, which vectorise far better."""
+    index = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    is_peak = ~(scores < jnp.max(scores, axis=0)[None])
+    return jnp.min(jnp.where(is_peak, index, len(scores)), axis=0)
+
+
 def accepts(groups: Sequence[Family], values: PyTree) -> PyTree:
     """A cell needs one family that can score it. NaN needs them all, or it would spread."""
 

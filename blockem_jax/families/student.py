@@ -14,8 +14,8 @@ from blockem_jax.families.base import Evidence, Faults, Gain, Mask, Points
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.full import Gaussian
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn, Matrices, log_peak
-from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.gaussian.terms import Matrices, log_peak
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace, take

@@ -12,8 +12,8 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.elementary import epsilon, safe_divide
-from blockem_jax.numerics.hardware import product
 from blockem_jax.numerics.merging import Statistics
+from blockem_jax.numerics.products import product
 
 Column = Float[Array, " dim"]
 

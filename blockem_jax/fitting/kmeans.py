@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.families.base import Mask
-from blockem_jax.models.mixture import first_largest
+from blockem_jax.families.stacks import first_largest
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.products import product
 
 Points = Float[Array, "dim rows"]
 Centres = Float[Array, "centres dim"]

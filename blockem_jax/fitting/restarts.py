@@ -31,13 +31,12 @@ from blockem_jax.fitting.task import (
     refuse_rounded_fit,
     require_model,
 )
-from blockem_jax.models.base import LatentModel
+from blockem_jax.models.base import LatentModel, count_parameters
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.solvers.base import Solver
-from blockem_jax.solvers.window import count_parameters
 
 MakeStart = Callable[[PRNGKeyArray], LatentModel]
 RunBatch = Callable[[PRNGKeyArray, int], tuple[Result, Marks]]

@@ -1,7 +1,6 @@
 """`init`: a starting mixture, from the data alone or from given assignments."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Literal
 
 import equinox as eqx
@@ -15,27 +14,13 @@ from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows, Summary
 from blockem_jax.data.streams import as_stream
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
-from blockem_jax.families.base import Points
 from blockem_jax.families.product import template_for
-from blockem_jax.families.stacks import split
-from blockem_jax.families.survey import overall_moments
-from blockem_jax.fitting import kmeans
+from blockem_jax.fitting.search import search
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import sweep
-from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.mixture_weights import full_update
 from blockem_jax.models.preparing import prepare
-from blockem_jax.numerics.control import choose, held_constant, is_traced, replace, take
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.numerics.programs import program
-
-_FEWEST_SAMPLE_ROWS = 8192
-_SAMPLE_ROWS_PER_COMPONENT = 64
-_TRIAL_ROUNDS = 3
-# A column that a few centres explain this well is discrete, and has no residual to scale by.
-_DISCRETE = 1e-6
 
 
 def init(
@@ -161,7 +146,7 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
 @program
 def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
     fixed = held_constant(starter)
-    model = _search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)
+    model = search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)
 
     def linked(found: Array, given: Array) -> Array:
         """Gradients reach the priors and floors that the template holds, but not the data."""
@@ -171,138 +156,3 @@ def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
         return jnp.where(fixed.rows.summary.valid, found, jnp.nan)
 
     return fixed.rows.everywhere(jax.tree.map(linked, model, starter.template))
-
-
-def _search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
-    size, first, live = template.n_components, template.groups[0], template.weights > 0
-    sample_key, centre_key = jax.random.split(key)
-    sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
-    weights = sample.dense_weights() / sample.summary.total_weight
-    centre, variance = overall_moments(first.points(sample.values), weights, full=False)
-    centred = jnp.nan_to_num(first.points(sample.values) - centre[None]).T
-    broad = partial(_around, template, sample)
-    if method == "given":
-        # Each pass is centred on the means of the one before, which recovers their digits.
-        model = broad(jnp.tile(centre, (size, 1)))
-        return _refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
-
-    anchors = None if rows.labels is None else _label_means(template, rows, centre)
-    if method == "random":
-        index = jax.random.choice(centre_key, len(sample), (size,), replace=False, p=weights)
-        centres = first.points(
-            take(sample.values, jnp.where(weights[index] > 0, index, jnp.argmax(weights)))
-        )
-        centres = jnp.where(jnp.isnan(centres), centre[None], centres)
-        centres = kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
-        model = broad(centres)
-        if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
-            return model
-        return _refine(
-            model,
-            sample,
-            kmeans.nearest(centres - centre[None], centred, live),
-            np.ones(1, bool),
-            True,
-        )[0]
-
-    def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
-        scaling, key = choice
-        points = centred / scaling[:, None]
-        fixed = None if anchors is None else anchors / scaling[None]
-        centres = kmeans.kmeans(key, points, weights, live, fixed)
-        labels, from_labels = kmeans.nearest(centres, points, live), np.arange(_TRIAL_ROUNDS) == 0
-        return _refine(
-            broad(centre[None] + centres * scaling[None]), sample, labels, from_labels, soften=True
-        )
-
-    scalings = _scalings(centred, variance, weights, size, first.shares_units)
-    models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
-    model = take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf)))
-    if rows.labels is None:
-        return model
-    return _refine(model, rows, rows.labels, np.ones(2, bool))[0]
-
-
-def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike: bool) -> Array:
-    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
-    if alike or len(variance) == 1:
-        return jnp.full_like(deviation, jnp.sqrt(jnp.mean(deviation**2)))[None]
-    # The overall deviation shrinks exactly those columns in which clusters lie far apart.
-    residual = kmeans.residual_deviation(centred / deviation[:, None], weights, size)
-    return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
-
-
-def _around(template: Mixture, sample: Rows, centres: Points) -> Mixture:
-    """Each stack around its centres, which are `points` of the first stack's kind."""
-    first, groups = template.groups[0], []
-    for group, own in zip(template.groups, split(centres, template.groups), strict=True):
-        if group is not first:
-            rows = kmeans.nearest(jnp.nan_to_num(first.points(sample.values)), own.T)
-            own = jnp.nan_to_num(take(group.points(sample.values), rows))
-        groups.append(group.overlaid(group.around(own, sample)))
-    return template.rebuilt(template.weights, groups)
-
-
-def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
-    """Where the rows of each known label lie, less `centre`; NaN for a label that has none."""
-
-    def totals(tile: Tile) -> TileOutput:
-        members = jax.nn.one_hot(tile.labels, template.n_components, dtype=rows.dtype, axis=0)
-        members *= tile.weights[None]
-        offsets = jnp.nan_to_num(template.groups[0].points(tile.values) - centre[None])
-        return TileOutput((product("kt,tp->kp", members, offsets), jnp.sum(members, axis=1)))
-
-    total, count = scan_tiles(totals, rows, len(centre) + template.n_components).total
-    return total / count[:, None]
-
-
-def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
-    """All the rows if they are few; else one from each of `most` strata of equal weight."""
-    if len(rows) <= most:
-        rows = rows.thinned(most)
-        if rows.weights is None:
-            return rows
-        stand_in = take(rows.summary.stand_in, None)
-        return replace(rows, values=choose(rows.weights > 0, rows.values, stand_in))
-    strata = jnp.arange(most, dtype=rows.dtype)
-    positions = (strata + jax.random.uniform(key, (most,), rows.dtype)) / most
-    if rows.weights is None:
-        index = jnp.minimum((positions * len(rows)).astype(jnp.int32), len(rows) - 1)
-    else:
-        index = kmeans.draw(rows.weights, positions)
-    drawn = rows.gathered(index)
-    values, labels = drawn.values, drawn.labels
-    summary = replace(Summary.of(values, None, rows.dtype), survey=rows.summary.survey)
-    return Rows(values, None, summary, labels)
-
-
-def _refine(
-    model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, soften: bool = False
-) -> tuple[Mixture, Array]:
-    """One EM round for each entry of `use_given`, on the `given` assignments where it holds.
-
-    Those are labels, or rows of responsibilities, which then serve in every round.
-    """
-    shares = given if given.ndim == 2 else None
-
-    def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
-        own = rows
-        if shares is None:
-            own = replace(rows, labels=jnp.where(from_given, given, -1))
-            if rows.labels is not None:
-                own = replace(rows, labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
-        seen, _ = sweep(model.weights, model.groups, own, given=shares)
-        statistics = seen.statistics
-        if soften:
-            pairs = zip(model.groups, statistics.groups, strict=True)
-            softened = tuple(group.soften(sums, rows.summary.mean_weight) for group, sums in pairs)
-            statistics = statistics._replace(groups=softened)
-        # A component that got no rows keeps one row's weight, so that it can still gain some.
-        counts = jnp.where(statistics.counts == 0, rows.summary.lightest, statistics.counts)
-        counts = jnp.where(model.weights > 0, counts, 0)
-        weights = full_update(counts) + 0 * counts  # NaN assignments must show
-        stepped = Update(model, statistics, own, given=shares).maximise()
-        return replace(stepped, weights=weights), seen.log_likelihood
-
-    model, objectives = jax.lax.scan(em_round, model, jnp.asarray(use_given))
-    return model, objectives[-1]

@@ -59,15 +59,15 @@ class Trend(NamedTuple):
     def empty(cls, state: State) -> "Trend":
         zero, path = jnp.zeros_like(state.objective), Path.setting_out(state.model)
         return cls(
-            zero,
-            zero,
-            zero,
-            zero + 1,
-            jnp.int32(0),
-            jnp.array(True),
-            zero + jnp.inf,
-            zero + jnp.inf,
-            path,
+            gain_per_move=zero,
+            this_sweep=zero,
+            last_sweep=zero,
+            last_ratio=zero + 1,
+            quiet_rounds=jnp.int32(0),
+            quiet_sweep=jnp.array(True),
+            remaining=zero + jnp.inf,
+            change=zero + jnp.inf,
+            path=path,
         )
 
 

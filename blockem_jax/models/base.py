@@ -188,3 +188,7 @@ class LatentModel(eqx.Module):
     def least_data(self) -> int:
         """The fewest rows to which the model can be fitted."""
         return 1
+
+
+def count_parameters(model: LatentModel) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(model))

@@ -85,8 +85,7 @@ def refuse_piece(
 ) -> None:
     """`refuse_rows` for part of a stream, which may have no weight at all."""
     if weights is None or np.any(weights != 0):
-        unknown: Any = None
-        rows = Rows(jax.device_put(values), jax.device_put(weights), unknown)
+        rows = Rows.unchecked(values, weights)
         summary = checked_summary(cast(model, dtype), rows, dtype)
         refuse_rows(model, replace(rows, summary=summary), values, "data", first)
 

@@ -19,7 +19,7 @@ from blockem_jax.families.base import Family, Faults
 from blockem_jax.families.discrete.multinomial import Multinomial
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.priors import Dirichlet, require_prior
-from blockem_jax.families.stacks import normalise, split
+from blockem_jax.families.stacks import first_largest, normalise, split
 from blockem_jax.families.submixture import Submixture
 from blockem_jax.models import mixture_pass, mixture_weights
 from blockem_jax.models.base import Expectation, Health, LatentModel, Scalar
@@ -306,13 +306,6 @@ class Mixture(LatentModel):
     @property
     def least_data(self) -> int:
         return self.n_components
-
-
-def first_largest(scores: Scores) -> Int[Array, " tile"]:
-    """`argmax` over components, as two plain reductions, which vectorise far better."""
-    index = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
-    is_peak = ~(scores < jnp.max(scores, axis=0)[None])
-    return jnp.min(jnp.where(is_peak, index, len(scores)), axis=0)
 
 
 @partial(jax.jit, static_argnames="n")

@@ -74,7 +74,7 @@ def _placed(
     labels: Any = None,
     mesh: Any = None,
 ) -> tuple[Rows, np.dtype, Any]:
-    """Rows on the device that have no summary yet, their type, and whether their labels hold."""
+    """Unchecked rows, their type, and whether their labels hold."""
     model.check_shapes(given)
     dtype, n_rows = checking.working_type(model, given), checking.shared_length(given, name)
     if not 0 < n_rows <= _MOST_ROWS:
@@ -95,9 +95,7 @@ def _placed(
         aligned, split = split.distribute(aligned, n_rows)
     elif split is not None:
         aligned = jax.device_put(aligned, split.by_row)
-    values, weights, labels = jax.tree.map(arrays.on_device, aligned)
-    unknown: Any = None
-    return Rows(values, weights, unknown, labels, split=split), dtype, labels_hold
+    return Rows.unchecked(*aligned, split), dtype, labels_hold
 
 
 @program_with_static("dtype")
@@ -131,8 +129,7 @@ def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
         raise ValueError("An endless stream cannot be scored. Score its chunks.")
     reader, parts = Reader(model, stream), []
     for batch, count, first in read_ahead(reader.pieces()):
-        unknown: Any = None
-        rows = Rows(jax.device_put(batch.values), None, unknown)
+        rows = Rows.unchecked(batch.values)
         scores, summary = _score(score, cast(model, reader.dtype), rows, reader.dtype)
         refuse_rows(model, replace(rows, summary=summary), batch.values, "x", first)
         parts.append(take(jax.device_get(scores), slice(count)))

@@ -1,9 +1,15 @@
 """Elementwise functions that stay accurate, and differentiable, at their awkward points."""
 
+import math
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Real = Float[Array, "..."]
+
+HALF_LOG_TAU = math.log(2 * math.pi) / 2
+# The relative error of a sum over a tile, in units of epsilon.
+SUM_ERROR = 32
 
 
 def epsilon(like: Array) -> float:

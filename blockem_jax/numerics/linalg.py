@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.products import product
 
 Matrix = Float[Array, "*batch dim dim"]
 Vector = Float[Array, "*batch dim"]

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import digamma, gammaln
 
-from blockem_jax.numerics.elementary import Real, epsilon, log_gap, safe_divide
-
-_HALF_LOG_TAU = math.log(2 * math.pi) / 2
+from blockem_jax.numerics.elementary import HALF_LOG_TAU, Real, epsilon, log_gap, safe_divide
 
 
 def _series_edge(like: Real) -> float:
@@ -32,7 +30,7 @@ def stirling(a: Real) -> Real:
     """a log(a) - a - log Gamma(a)"""
     is_large, small, large = _by_size(a)
     direct = small * jnp.log(small) - small - gammaln(small)
-    return jnp.where(is_large, jnp.log(large) / 2 - _HALF_LOG_TAU - _tail(large), direct)
+    return jnp.where(is_large, jnp.log(large) / 2 - HALF_LOG_TAU - _tail(large), direct)
 
 
 def stirling_slope(a: Real) -> Real:
@@ -79,7 +77,7 @@ def log_factorial(count: Real) -> Real:
     for small in range(int(edge)):
         argument = jnp.where(count == small, float(math.factorial(small)), argument)
     logarithm = jnp.log(argument)
-    series = (count + 0.5) * logarithm - count + _HALF_LOG_TAU + _tail(jnp.maximum(count, edge))
+    series = (count + 0.5) * logarithm - count + HALF_LOG_TAU + _tail(jnp.maximum(count, edge))
     return jnp.where(count < edge, logarithm, series)
 
 

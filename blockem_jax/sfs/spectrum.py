@@ -16,7 +16,7 @@ from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import moved_on_simplex
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.products import add_rows, product
 from blockem_jax.numerics.special import rate_gain
 from blockem_jax.sfs.sites import Sites
 
@@ -160,7 +160,7 @@ def _two_products(
     if len(tables) == 1:
         table = jax.lax.optimization_barrier(tables[0])  # fused with its slicing, it is slow
         chance = product("tb,b->t", table, cells)
-        return hardware.add_rows(weights / chance, table), chance
+        return add_rows(weights / chance, table), chance
     # The population with most bins goes into the products, which keeps the joint rest narrow.
     axis = int(np.argmax(cells.shape))
     widest, others = tables[axis], [*tables[:axis], *tables[axis + 1 :]]

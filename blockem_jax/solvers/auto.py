@@ -5,19 +5,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.base import LatentModel, Scalar, count_parameters
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.solvers import extrapolation, secants
-from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
+from blockem_jax.solvers.base import Count, Flag, Limits, Report, Solver, State
 from blockem_jax.solvers.em import report_on
 from blockem_jax.solvers.extrapolation import difference
 from blockem_jax.solvers.secants import Secants
-from blockem_jax.solvers.window import WindowEM, count_parameters
-
-Count = Int[Array, ""]
+from blockem_jax.solvers.window import WindowEM
 
 # EM counts as slow once a round gains this share of what the one before it did.
 _SLOW = 0.15

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.options import as_key
@@ -19,6 +19,7 @@ from blockem_jax.numerics.control import when
 from blockem_jax.numerics.elementary import epsilon
 
 Flag = Bool[Array, ""]
+Count = Int[Array, ""]
 
 
 class Proof(enum.IntEnum):

@@ -14,9 +14,13 @@ from blockem_jax.numerics.merging import scale
 from blockem_jax.solvers.averaging import mean_model, window_average
 
 
-def averages_statistics(model: LatentModel, average: str | None) -> bool:
+def as_average(average: Any) -> str | None:
     if average not in (None, "statistics", "parameters"):
         raise ValueError(f"average must be 'statistics' or 'parameters', not {average!r}.")
+    return average
+
+
+def averages_statistics(model: LatentModel, average: str | None) -> bool:
     if average == "statistics" and not model.has_statistics:
         raise ValueError(
             "This model has no finite statistics to average. Use average='parameters'."

@@ -11,7 +11,7 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.checking import is_sound
 from blockem_jax.numerics.control import choose, when
-from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.products import inner_products, product
 from blockem_jax.solvers.base import Flag, Proof, Report, State
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import all_finite, choose, replace, take
 from blockem_jax.numerics.merging import merge
-from blockem_jax.solvers.circle import Circle, averages_statistics
+from blockem_jax.solvers.circle import Circle, as_average, averages_statistics
 
 
 class OnlineState(eqx.Module):
@@ -45,7 +45,7 @@ class OnlineEM(eqx.Module):
     average: str | None = eqx.field(static=True)
 
     def __init__(self, window: int = 10, *, average: str | None = None) -> None:
-        self.window, self.average = as_count(window, "window"), average
+        self.window, self.average = as_count(window, "window"), as_average(average)
 
     def init(self, model: LatentModel, example: Any) -> OnlineState:
         """The state before any update. The `example` chunk only sets types and shapes."""

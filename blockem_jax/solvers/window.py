@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from blockem_jax.data.blocks import Blocks, DealtBlocks, FedBlocks, ListedBlocks, ShardedBlocks
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
-from blockem_jax.models.base import Expectation, LatentModel
+from blockem_jax.models.base import Expectation, LatentModel, count_parameters
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.merging import scale
 from blockem_jax.solvers.averaging import Population, mean_model, window_average
 from blockem_jax.solvers.base import Proof, Report, Solver, State
-from blockem_jax.solvers.circle import Circle, averages_statistics, step_on
+from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, step_on
 
 _ROWS_PER_PARAMETER = 4
 _FEWEST_BLOCK_ROWS = 256
@@ -77,11 +77,9 @@ class WindowEM(Solver):
         self.window = None if window is None else as_count(window, "window")
         if self.n_blocks and self.window and self.window > self.n_blocks:
             raise ValueError(f"window is {window}, but cannot exceed n_blocks, {n_blocks}.")
-        if average not in (None, "statistics", "parameters"):
-            raise ValueError(f"average must be 'statistics' or 'parameters', not {average!r}.")
         if estimate not in ("population", "window"):
             raise ValueError(f"estimate must be 'population' or 'window', not {estimate!r}.")
-        self.average, self.estimate, self.shuffle = average, estimate, bool(shuffle)
+        self.average, self.estimate, self.shuffle = as_average(average), estimate, bool(shuffle)
 
     def sizes(self, model: LatentModel, rows: Rows) -> tuple[int, int]:
         """The number of blocks and the window, with defaults filled in."""
@@ -208,7 +206,3 @@ def _weighing_rounding(model: LatentModel, rows: Rows) -> Expectation:
     """The E-step with its rounding as a weighted total, so that the whole of it can be merged."""
     seen = model.expect(rows)
     return seen._replace(rounding=seen.rounding * jnp.sum(rows.dense_weights()))
-
-
-def count_parameters(model: LatentModel) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(model))

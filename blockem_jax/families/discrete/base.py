@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.families.base import Evidence, Gain
-from blockem_jax.families.exponential import ByColumn, ExponentialFamily, Totals
-from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.exponential import ExponentialFamily, Totals
+from blockem_jax.families.kernel import ByColumn, PerComponent
 from blockem_jax.numerics.control import pad_axes, replace
 from blockem_jax.numerics.elementary import epsilon, moved_on_simplex, safe_log, weighted
 from blockem_jax.numerics.special import best_rate, poisson_log_prob, rate_gain

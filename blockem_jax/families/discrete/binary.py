@@ -14,7 +14,8 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Faults, Points, ones_for, read_table
 from blockem_jax.families.builtin import is_count, read_alike
 from blockem_jax.families.discrete.base import Outcomes, counting_magnitude
-from blockem_jax.families.exponential import ByColumn, Terms, Totals
+from blockem_jax.families.exponential import Terms, Totals
+from blockem_jax.families.kernel import ByColumn
 from blockem_jax.families.priors import Beta, require_prior
 from blockem_jax.families.survey import Trials
 from blockem_jax.numerics.control import replace

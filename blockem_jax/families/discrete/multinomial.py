@@ -12,7 +12,8 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Points, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, read_alike
 from blockem_jax.families.discrete.base import OnSimplex, counting_magnitude
-from blockem_jax.families.exponential import ByColumn, Terms, Totals
+from blockem_jax.families.exponential import Terms, Totals
+from blockem_jax.families.kernel import ByColumn
 from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.families.survey import Trials
 from blockem_jax.numerics.control import replace

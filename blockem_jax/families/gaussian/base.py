@@ -14,14 +14,13 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, Mask, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn
-from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.kernel import ByColumn, PerComponent
 from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, safe_divide
-from blockem_jax.numerics.hardware import product
 from blockem_jax.numerics.merging import merge_stacked
+from blockem_jax.numerics.products import product
 
 
 class Target(NamedTuple):
@@ -186,8 +185,8 @@ class AbstractGaussian(TableFamily):
         return can_be_squared(values)
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
-        variance = np.asarray(self._variance_on_host())
-        arrays.refuse_rounded_clusters(given, dtype, self.mean, np.sqrt(variance), self.label)
+        deviation = np.sqrt(self._variance_on_host())
+        arrays.refuse_rounded_clusters(given, dtype, self.mean, deviation, self.label)
 
     def _variance_on_host(self) -> Any:
         """`column_variance`, without the programs that slicing on the device would compile."""

@@ -7,7 +7,6 @@ from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import (
-    ByColumn,
     Matrices,
     Padded,
     Sums,
@@ -18,9 +17,9 @@ from blockem_jax.families.gaussian.terms import (
     unpack,
     with_ones,
 )
-from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.hardware import product, sum_over_tile
+from blockem_jax.numerics.products import product, sum_over_tile
 
 # With more columns, one matrix product for each component beats summing every pair.
 _MOST_PAIRED_COLUMNS = 10

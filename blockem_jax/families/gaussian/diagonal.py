@@ -14,8 +14,8 @@ from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.fast import FastDiagonal
 from blockem_jax.families.gaussian.missing import MissingDiagonal
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn, log_peak
-from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.gaussian.terms import log_peak
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics.control import replace, take

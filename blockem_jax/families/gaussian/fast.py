@@ -10,20 +10,19 @@ from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import (
-    ByColumn,
     Matrices,
     Padded,
     Sums,
     Values,
     cancellation_limit,
     log_peak,
+    pair_products,
     pairs,
-    products,
     score_error,
     unpack,
     with_ones,
 )
-from blockem_jax.families.kernel import LinearKernel, PerComponent, with_log_weights
+from blockem_jax.families.kernel import ByColumn, LinearKernel, PerComponent, with_log_weights
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 
@@ -49,7 +48,7 @@ class FastDiagonal(LinearKernel):
         )
 
     def features(self, values: Values) -> Float[Array, "features tile"]:
-        return products(_centred(values, self.survey), full=False)
+        return pair_products(_centred(values, self.survey), full=False)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, len(self.survey.centre), full=False)
@@ -97,7 +96,7 @@ class FastFull(LinearKernel):
     def features(self, values: Values) -> Float[Array, "features tile"]:
         assert self.survey.whitener is not None
         frame = jnp.pad(self.survey.whitener, ((1, 0), (1, 0))).at[0, 0].set(1)
-        return products(linalg.matmul(frame, _centred(values, self.survey)), full=True)
+        return pair_products(linalg.matmul(frame, _centred(values, self.survey)), full=True)
 
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         assert self.survey.root is not None

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from blockem_jax.families.gaussian.terms import ByColumn, Matrices
+from blockem_jax.families.gaussian.terms import Matrices
+from blockem_jax.families.kernel import ByColumn
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import when
 from blockem_jax.numerics.elementary import epsilon

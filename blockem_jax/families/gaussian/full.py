@@ -16,8 +16,8 @@ from blockem_jax.families.gaussian.fast import FastFull
 from blockem_jax.families.gaussian.holes import FastMissing
 from blockem_jax.families.gaussian.missing import MissingFull
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import ByColumn, Matrices, log_peak
-from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.gaussian.terms import Matrices, log_peak
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent
 from blockem_jax.families.priors import NormalInverseWishart, require_prior
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import hardware, linalg

@@ -13,18 +13,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from blockem_jax.families.gaussian.missing import LOG_TAU, Columns, OfExpectedRows
-from blockem_jax.families.gaussian.terms import (
-    ByColumn,
-    Matrices,
-    Values,
-    cancellation_limit,
-    score_error,
-)
-from blockem_jax.families.kernel import PerComponent, Scores
+from blockem_jax.families.gaussian.missing import Columns, OfExpectedRows
+from blockem_jax.families.gaussian.terms import Matrices, Values, cancellation_limit, score_error
+from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, lane_max
-from blockem_jax.numerics.hardware import product
+from blockem_jax.numerics.elementary import HALF_LOG_TAU
+from blockem_jax.numerics.products import product
 
 T = TypeVar("T")
 Offsets = Float[Array, "components dim tile"]
@@ -163,7 +158,7 @@ class FastMissing(OfExpectedRows):
 
     def scores(self, features: Sorted) -> Scores:
         peak = self.log_weights + jnp.sum(jnp.log(linalg.diagonal(self.whitener)), axis=1)
-        by_column = -jnp.log(self.deviation) - LOG_TAU / 2
+        by_column = -jnp.log(self.deviation) - HALF_LOG_TAU
 
         def of_batch(cells: Columns, slots: Slots, _: None) -> Scores:
             given = self._conditioned(cells, slots)

@@ -5,7 +5,6 @@ rows, so the M-step is the ordinary one.
 """
 
 import abc
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,21 +13,13 @@ from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import (
-    ByColumn,
-    Matrices,
-    Padded,
-    Sums,
-    Values,
-    score_error,
-)
-from blockem_jax.families.kernel import Kernel, PerComponent, Scores
+from blockem_jax.families.gaussian.terms import Matrices, Padded, Sums, Values, score_error
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.hardware import inner_products, product
+from blockem_jax.numerics.elementary import HALF_LOG_TAU
+from blockem_jax.numerics.products import inner_products, product
 
 Columns = Float[Array, "dim tile"]
-
-LOG_TAU = math.log(2 * math.pi)
 
 
 class MissingDiagonal(CentredDiagonal):
@@ -36,7 +27,7 @@ class MissingDiagonal(CentredDiagonal):
         return jnp.where(jnp.isnan(features[None, 1:]), 0, super()._offsets(features))
 
     def scores(self, features: Padded) -> Scores:
-        peaks = jnp.log(self.inverse_width) - LOG_TAU / 2
+        peaks = jnp.log(self.inverse_width) - HALF_LOG_TAU
         return super().scores(features) - product("kd,dt->kt", peaks, _absent(features))
 
     def sums(self, features: Padded, responsibilities: Scores) -> Sums:
@@ -64,7 +55,7 @@ def condition(mean: ByColumn, covariance: Matrices, cells: Columns) -> Condition
         variance = cross[column]
         value = jnp.nan_to_num(cells[column])[None] - mean[:, column, None]
         surprise = value - sofar.offset[column]
-        density = -(LOG_TAU + jnp.log(variance) + surprise**2 / variance) / 2
+        density = -HALF_LOG_TAU - (jnp.log(variance) + surprise**2 / variance) / 2
         slope = jnp.where(seen[None], cross / variance[None], 0)
         return Conditioned(
             sofar.log_density + jnp.where(seen, density, 0),

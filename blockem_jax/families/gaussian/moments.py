@@ -8,11 +8,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import pad_axes
-from blockem_jax.numerics.elementary import epsilon, safe_divide
+from blockem_jax.numerics.elementary import SUM_ERROR, epsilon, safe_divide
 from blockem_jax.numerics.merging import Statistics
-
-# The relative error of a sum over a tile, in units of epsilon.
-_SUM_ERROR = 32
 
 
 class Moments(Statistics):
@@ -35,7 +32,7 @@ class Moments(Statistics):
         That happens when a component narrows or jumps tenfold or more in one round. Erring on the
         wide side keeps its rows with it, and the next pass is centred well.
         """
-        doubt = _SUM_ERROR * epsilon(squares) * self.count[..., None] * squares
+        doubt = SUM_ERROR * epsilon(squares) * self.count[..., None] * squares
         scatter = self.column_scatter
         extra = jnp.where(scatter < 64 * doubt, 8 * doubt + jnp.maximum(-scatter, 0), 0)
         return self.widened(jax.lax.stop_gradient(extra))

@@ -1,18 +1,15 @@
 """Pieces that the fast and the centred Gaussian kernels share."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.kernel import PerComponent
-from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.numerics.hardware import join
+from blockem_jax.families.kernel import ByColumn, PerComponent
+from blockem_jax.numerics.elementary import HALF_LOG_TAU, epsilon
+from blockem_jax.numerics.products import join
 
-ByColumn = Float[Array, "components dim"]
 Matrices = Float[Array, "components dim dim"]
 Values = Float[Array, "tile dim"]
 Padded = Float[Array, "dim+1 tile"]  # a row of ones, then the columns
@@ -21,7 +18,7 @@ Sums = Float[Array, "components features"]
 
 def log_peak(inverse_widths: Float[Array, "... dim"]) -> Float[Array, "..."]:
     """The log density at the mean, from the diagonal of the whitening matrix."""
-    return jnp.sum(jnp.log(inverse_widths) - math.log(2 * math.pi) / 2, axis=-1)
+    return jnp.sum(jnp.log(inverse_widths) - HALF_LOG_TAU, axis=-1)
 
 
 def cancellation_limit(like: Array) -> float:
@@ -47,7 +44,7 @@ def pairs(dim: int, full: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.r_[0, 0 * columns, columns], np.r_[0, columns, columns]
 
 
-def products(padded: Padded, full: bool) -> Float[Array, "features tile"]:
+def pair_products(padded: Padded, full: bool) -> Float[Array, "features tile"]:
     """Those features. Gathering their factors vectorises, where joining their parts does not."""
     first, second = pairs(len(padded) - 1, full)
     return padded[first] * padded[second]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Mask
 from blockem_jax.models.base import Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.numerics.control import take
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 from blockem_jax.solvers.base import Flag
 from blockem_jax.solvers.block import partial
-from blockem_jax.solvers.block.partial import Mask, Normaliser, Outcome
+from blockem_jax.solvers.block.partial import Normaliser, Outcome
 
 _CAPACITY = 1 / 4
 # With fewer rows a partial pass is too quick for a shorter one to matter.

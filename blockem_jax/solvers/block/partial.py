@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
 from blockem_jax.families.stacks import all_features, normalise, split
 from blockem_jax.models import mixture_pass
@@ -22,11 +23,9 @@ from blockem_jax.models.mixture_update import active_batches
 from blockem_jax.numerics.control import choose, lane_max, put, when, zeros_from
 from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
-from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.base import Count, Flag
 
-Mask = Bool[Array, " components"]
 PerRow = Float[Array, " rows"]
-Count = Int[Array, ""]
 
 # The subtraction's error is relative to the likelihood at that time. Once a row's likelihood has
 # moved by more than this factor, too few digits are left, and the row is redone in log space.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.families.stacks import split
 from blockem_jax.models.base import Expectation, Scalar
@@ -17,7 +18,7 @@ from blockem_jax.solvers.base import Flag, Proof, Report, State, measure_q_gain
 from blockem_jax.solvers.block import partial
 from blockem_jax.solvers.block.focus import Focus
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
-from blockem_jax.solvers.block.schedule import Mask, Plan
+from blockem_jax.solvers.block.schedule import Plan
 
 # In nats for each of its rows. A component that gains more has narrowed or jumped so far that its
 # statistics have few digits, so the exact objective must decide.

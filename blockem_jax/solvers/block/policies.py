@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from blockem_jax.data.options import as_real
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.numerics.hardware import product
-from blockem_jax.solvers.block.schedule import Mask
+from blockem_jax.numerics.products import product
 
 PerBudget = Float[Array, " budgets"]
 Arm = Int[Array, ""]

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
-from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.base import Count, Flag
 from blockem_jax.solvers.block.partial import Outcome, redo_capacity
-from blockem_jax.solvers.block.schedule import Count, Ledger, Mask, Plan
+from blockem_jax.solvers.block.schedule import Ledger, Plan
 
 
 class Passes(NamedTuple):

@@ -4,16 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, ArrayLike, Int
 
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.base import Count, Flag
 from blockem_jax.solvers.block.options import Freeze, Schedule
-
-Mask = Bool[Array, " components"]
-Count = Int[Array, ""]
 
 
 class Ledger(NamedTuple):

@@ -8,6 +8,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_real
 from blockem_jax.data.rows import Rows
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast
@@ -21,7 +22,7 @@ from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
 from blockem_jax.solvers.block.partial import Normaliser
 from blockem_jax.solvers.block.policies import Arm, Context, Controller
 from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
-from blockem_jax.solvers.block.schedule import Ledger, Mask, Plan
+from blockem_jax.solvers.block.schedule import Ledger, Plan
 
 _DEFAULT_BUDGET = 0.125
 # If the default budget buys less of the gain than this, the components are moving together.
