@@ -8,10 +8,12 @@ import importlib.util
 import numpy as np
 
 from benchmarks import families, peers
-from benchmarks.harness import isolated, time_calls
+from benchmarks.harness import clock, isolated, time_calls
 from benchmarks.problems import Problem
 
 ROUNDS, REPEATS = 10, 8
+# A call this long is timed only once.
+_LONG_SECONDS = 3
 GAUSSIAN_ROUNDS = ("EM", "EM, far apart", "EM, diagonal", "EM, diagonal, far apart")
 # Peers have only one solver and no streams, so these are set beside its rounds.
 LIKE_EM = ("Auto", "Squarem", "BlockEM", "WindowEM", "stream")
@@ -33,9 +35,11 @@ def sklearn(s):
     rng = np.random.default_rng(0)
     return {
         "init": lambda: GaussianMixture(s.size, max_iter=0).fit(s.x),
-        "restarts": lambda: GaussianMixture(s.size, n_init=REPEATS).fit(s.x),
+        "restarts": lambda: GaussianMixture(s.size, n_init=REPEATS, max_iter=ROUNDS, tol=0).fit(
+            s.x
+        ),
         "bootstrap": lambda: [
-            peers.sklearn_model(s.start, tol=1e-6).fit(rng.choice(s.x, len(s.x)))
+            peers.sklearn_model(s.start, max_iter=ROUNDS, tol=0).fit(rng.choice(s.x, len(s.x)))
             for _ in range(REPEATS)
         ],
         "sweep": lambda: [GaussianMixture(n + 1).fit(s.x).bic(s.x) for n in range(s.size)],
@@ -102,8 +106,9 @@ def time_peer(peer, names, setting, shape, seed, dtype):
     for name in names:
         try:
             if call := _call(peer, setting(name, shape, seed, dtype)):
-                timing = time_calls(lambda call=call: call() is None, None, 0.4, most=51)
-                seconds[name] = min(timing.seconds, timing.warm_up_seconds)
+                seconds[name], _ = clock(call)
+                if seconds[name] < _LONG_SECONDS or peer == "gmmx":  # which first compiles
+                    seconds[name] = time_calls(call, lambda: None, 0.4, most=51).seconds
         except (ValueError, RuntimeError) as error:
             print(f"{peer} failed at {name}: {error}"[:200])
     return seconds

@@ -96,10 +96,10 @@ OPERATIONS = {
     "impute": lambda b, s, x: b.impute(s.model, x),
     "condition": lambda b, s, x: b.condition(s.model, {1: x[0, 1]}),
     "grad of a fit": _gradient,
-    "restarts": lambda b, s, x: (
-        b.fit_restarts(b.Gaussian, x, s.size, n_restarts=s.repeats, key=s.key, tol=1e-3).objective
+    "restarts": lambda b, s, x: b.fit_restarts(
+        b.Gaussian, x, s.size, n_restarts=s.repeats, key=s.key, max_rounds=ROUNDS, tol=None
     ),
-    "bootstrap": lambda b, s, x: b.bootstrap(s.model, x, s.repeats).replicates.weights,
+    "bootstrap": lambda b, s, x: b.bootstrap(s.model, x, s.repeats, max_rounds=ROUNDS),
     "sweep": lambda b, s, x: (
         b.sweep(b.Gaussian, x, range(1, s.size + 1), n_restarts=1, tol=1e-3).best.objective
     ),

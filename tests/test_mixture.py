@@ -123,3 +123,17 @@ def test_min_variance_holds_in_every_direction(family):
     np.testing.assert_allclose(least, 0.125, rtol=1e-4)
     assert result.collapsed.all()
     assert not result.spiked
+
+
+@pytest.mark.parametrize("size", [3, 12])
+def test_many_draws_are_distinct_and_have_each_components_covariance(size):
+    matrices = np.arange(1, size + 1)[:, None, None] * np.array([[1, 0.6], [0.6, 2]])
+    means = 100.0 * np.arange(size)[:, None] * np.ones(2)
+    x = np.asarray(
+        bem.Mixture(np.ones(size) / size, bem.Gaussian(means, matrices)).sample(KEY, 70_001)
+    )
+    assert x.shape == (70_001, 2)
+    assert len(np.unique(x, axis=0)) > 69_900
+    labels = np.round(x[:, 0] / 100)
+    found = [np.cov(x[labels == label].T) for label in range(size)]
+    np.testing.assert_allclose(found, matrices, rtol=0.12)

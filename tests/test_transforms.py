@@ -135,3 +135,20 @@ def test_working_memory_follows_the_tile():
     assert temporary_mib(model.log_prob, 10**6, 32) < 32
     assert temporary_mib(lambda x: bem.e_step(model, x), 10**8, 32) < 32
     assert temporary_mib(lambda x: jax.grad(lambda m: m.log_prob(x).sum())(model), 10**6, 32) < 64
+
+
+def test_repeated_calls_outside_jit_compile_nothing():
+    start, x = overlapping(bem.DiagonalGaussian, 300)
+    replicates = bem.Bootstrap(
+        start, jax.tree.map(lambda a: jnp.stack([a, a]), start), jnp.zeros(2, int)
+    )
+
+    def calls(shift):
+        bem.condition(start, {0: shift})
+        replicates.interval(shift)
+        jax.grad(lambda x: bem.fit(start, x, bem.EM()).model.weights[0])(x + shift)
+
+    calls(0.5)
+    with compilations() as names:
+        calls(0.75)
+    assert names == []

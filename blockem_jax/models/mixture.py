@@ -29,6 +29,7 @@ from blockem_jax.models.mixture_health import diagnose
 from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores
 from blockem_jax.models.mixture_update import Update
 from blockem_jax.models.preparing import score_rows
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
 
@@ -40,6 +41,8 @@ _NEGLIGIBLE_WEIGHT = 1e-6
 _WINDOW_MARGIN = 16
 # An outcome that a window misses must stay possible in the next block.
 _HEDGE_ROWS = 0.5
+# The same on every platform, so that a key gives the same rows on all.
+_DRAWS_AT_ONCE = 2**14
 
 
 class Mixture(LatentModel):
@@ -310,9 +313,19 @@ class Mixture(LatentModel):
 
 @partial(jax.jit, static_argnames="n")
 def _sample(model: Mixture, key: PRNGKeyArray, n: int) -> PyTree:
-    label_key, key = jax.random.split(key)
-    labels = jax.random.choice(label_key, model.n_components, (n,), p=model.weights)
-    return stacks.sample(model.groups, key, labels.astype(jnp.int32))
+    n_batches = max(1, -(-n // _DRAWS_AT_ONCE))
+
+    def batch(key: PRNGKeyArray) -> PyTree:
+        label_key, key = jax.random.split(key)
+        shape = (-(-n // n_batches),)
+        labels = jax.random.choice(label_key, model.n_components, shape, p=model.weights)
+        return stacks.sample(model.groups, key, labels.astype(jnp.int32))
+
+    if n_batches == 1:
+        return batch(key)
+    together = hardware.tiles_at_once(_DRAWS_AT_ONCE)
+    drawn = jax.lax.map(batch, jax.random.split(key, n_batches), batch_size=together)
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], drawn)
 
 
 def _as_family(component: Any) -> Any:

@@ -30,6 +30,11 @@ def tile_rows(bytes_per_row: int) -> int:
     return max(_FEWEST_TILE_ROWS, min(most, budget // max(bytes_per_row, 1)))
 
 
+def tiles_at_once(n_rows: int) -> int | None:
+    """How many tiles of a fixed size to batch; None for one after another."""
+    return None if on_cpu() else _MOST_ACCELERATOR_TILE_ROWS // n_rows
+
+
 def piece_rows(bytes_per_row: int) -> int:
     """How many rows of a stream to hand to the device at once."""
     return max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // bytes_per_row)

@@ -23,10 +23,12 @@ from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import hardware, linalg
 from blockem_jax.numerics.control import choose, replace, take, when
 from blockem_jax.numerics.elementary import epsilon, log_gap
+from blockem_jax.numerics.products import product
 
 # Beyond this, a tile of pairwise products no longer fits in cache.
 _MOST_FAST_COLUMNS = 160
 _COPIES_IN_A_ROUND = 12
+_FEW_COMPONENTS = 8
 
 
 class Gaussian(AbstractGaussian):
@@ -129,11 +131,20 @@ class Gaussian(AbstractGaussian):
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Float[Array, "rows dim"]:
         root, _ = linalg.factor(self.covariance)
         noise = jax.random.normal(key, (len(labels), self.dim), self.mean.dtype)
-        return self.mean[labels] + jax.lax.map(
-            lambda row: linalg.matvec(root[row[0]], row[1]),
-            (labels, noise),
-            batch_size=hardware.tile_rows(root[0].size * root.dtype.itemsize),
-        )
+        # With few components, one matrix product for all beats fetching a root for each row.
+        is_few = self.n_components <= _FEW_COMPONENTS + self.dim // 2
+
+        def offset(row: tuple[Array, Array]) -> Array:
+            label, own = row
+            return (
+                product("kij,j->ki", root, own)[label]
+                if is_few
+                else linalg.matvec(root[label], own)
+            )
+
+        width = self.mean.size if is_few else root[0].size
+        size = hardware.tile_rows(width * root.dtype.itemsize)
+        return self.mean[labels] + jax.lax.map(offset, (labels, noise), batch_size=size)
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
         if self.missing:
