@@ -118,11 +118,17 @@ def fastest(names, arguments, options):
     """For each operation that a peer has: the least seconds, and whose they are."""
     wanted = list(dict.fromkeys("EM" if name in LIKE_EM else name for name in names))
     found = {}
-    for peer in filter(importlib.util.find_spec, options.peers):
-        seconds = isolated(time_peer, peer, wanted, *arguments, limit_seconds=10 * options.limit)
-        if isinstance(seconds, str):
-            print(f"{peer} {seconds}")
+    jobs = [(peer, wanted, 10 * options.limit) for peer in options.peers if peer != "mixle"]
+    if "mixle" in options.peers:  # it takes many minutes over some families
+        own = [name for name in wanted if families.mixle in families.RIVALS.get(name, ())]
+        jobs += [("mixle", [name], options.limit) for name in own]
+    for peer, own_names, limit in jobs:
+        if not importlib.util.find_spec(peer):
             continue
-        for name, own in seconds.items():
-            found[name] = min(found.get(name, (own, peer)), (own, peer))
+        seconds = isolated(time_peer, peer, own_names, *arguments, limit_seconds=limit)
+        if isinstance(seconds, str):
+            print(f"{peer} {seconds} on {', '.join(own_names)}")
+            continue
+        for name, taken in seconds.items():
+            found[name] = min(found.get(name, (taken, peer)), (taken, peer))
     return found | {name: found["EM"] for name in LIKE_EM if "EM" in found}

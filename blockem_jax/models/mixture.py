@@ -42,7 +42,7 @@ _WINDOW_MARGIN = 16
 # An outcome that a window misses must stay possible in the next block.
 _HEDGE_ROWS = 0.5
 # The same on every platform, so that a key gives the same rows on all.
-_DRAWS_AT_ONCE = 2**14
+_DRAWS_AT_ONCE = 2**16
 
 
 class Mixture(LatentModel):
