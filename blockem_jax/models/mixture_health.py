@@ -23,7 +23,7 @@ def diagnose(update: Update) -> Health:
 
 @program
 def _floored(update: Update) -> tuple[Array, Array, Array]:
-    """Which components need a floor, and which need it in more directions than the data does."""
+    """Which components need a floor, which in more directions than the data, and any of those."""
     directions = [
         group.floored_directions(update.evidence(number))
         for number, group in enumerate(update.model.groups)
