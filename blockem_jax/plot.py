@@ -17,6 +17,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 import blockem_jax as bem
+from blockem_jax.data.streams import Chunk
+from blockem_jax.data.tables import collected
+from blockem_jax.models.reading import read
 
 _MOST_POINTS = 20_000
 
@@ -85,7 +88,8 @@ def density(
     `columns` picks among those of a Gaussian or t, alone or in a `Product`; the default is its
     first two. Any other mixture must have a single column.
     """
-    family, values = model.groups[0], model.read(x, "x")
+    x = collected(x)
+    family, values = model.groups[0], read(model, Chunk(x), "x").origin.unrounded
     if isinstance(family, bem.Product):
         pairs = zip(family.part_names, family.parts, strict=True)
         found = [(name, part) for name, part in pairs if _shapes(part) is not None]

@@ -223,9 +223,9 @@ class GaussianMixture(mixture.GaussianMixture):
             width = max(_FEWEST_COMPONENTS, 1 << (size - 1).bit_length())
         method = "random" if self.init_params.startswith("random") else "kmeans"
         family = _FAMILIES[self.covariance_type]
-        starter = Starter.of(family, x, width, weights, method=method, **self._options).with_live(
-            size
-        )
+        starter = Starter.of(
+            family, bem.Chunk(x, weights), width, method=method, **self._options
+        ).with_live(size)
 
         def overridden(key: jax.Array) -> bem.Mixture:
             pairs = zip(given, _parts(starter.start(key)), strict=True)

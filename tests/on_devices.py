@@ -24,7 +24,7 @@ COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|re
 
 def numbers_exchanged(solver, n_rows):
     rows = bem.prepare(START, np.resize(X, (n_rows, 2)), mesh=MESH)
-    job = task.read_task(START, rows, solver, None, None)
+    job = task.read_task(START, bem.Chunk(rows), solver, None).bare()
     run = jax.eval_shape(rounds.begin, job, START, jax.random.key(0))
     text = jax.jit(rounds.one_round).lower(job, run).compile().as_text()
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, text)))

@@ -61,7 +61,8 @@ def test_every_product_states_its_precision_and_nothing_returns_to_the_host(name
 @pytest.mark.usefixtures("_as_on_a_gpu")
 def test_tiles_are_few_and_large():
     model = mixture(bem.DiagonalGaussian, np.zeros((1024, 128)))
-    runs, per_run, size = Layout.of(jax.eval_shape(bem.prepare, model, table(128)), 257 + 2 * 1024)
+    rows = jax.eval_shape(bem.prepare, model, table(128))
+    runs, per_run, size = Layout.of(len(rows), (257 + 2 * 1024) * rows.dtype.itemsize)
     assert runs * per_run <= 10
     assert size >= 100_000
 

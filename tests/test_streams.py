@@ -69,7 +69,7 @@ def stored(kind, x, folder):
 @pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr", "parquet", "jax"])
 def test_every_source_gives_the_fit_and_scores_of_memory(kind, tmp_path, in_memory):
     source = stored(kind, X, tmp_path)
-    assert bem.prepare(START, source).feed is not None
+    assert not bem.prepare(START, source).source.is_resident
     result = bem.fit(START, source, bem.EM(), **TEN)
     assert_close(
         (result.model, result.history.objective),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blockem_jax as bem
-from blockem_jax.data.blocks import DealtBlocks
+from blockem_jax.data.sources.memory import DealtBlocks
 from tests import support
 from tests.support import KEY, TRIANGLE, assert_close, failing_fit, overlapping
 from tests.toys import Saboteur
@@ -81,7 +81,7 @@ def test_sorted_rows_in_tiny_blocks_lose_no_component():
 def test_dealt_blocks_hold_every_row_once_and_break_up_periodic_files():
     rows = bem.prepare(support.mixture(bem.Gaussian, [0]), np.arange(1003))
     blocks = DealtBlocks.of(1003, 10, KEY)
-    dealt = [blocks.block(rows, jnp.int32(n)) for n in range(10)]
+    dealt = [rows.on(blocks.block(rows.source, jnp.int32(n))) for n in range(10)]
     held = [np.ravel(block.values)[np.asarray(block.weights) > 0] for block in dealt]
     assert sorted(np.concatenate(held)) == list(range(1003))
     assert all(0.3 < np.mean(values % 2) < 0.7 for values in held)

@@ -1,6 +1,7 @@
 """Standard errors and intervals, by refitting under resampled weights."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.analysis.printing import as_text, named_numbers
+from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.options import as_count, as_key, as_real
-from blockem_jax.data.rows import Rows, Summary
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
@@ -20,7 +23,8 @@ from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels
-from blockem_jax.numerics.control import choose, is_traced, pad_axes, replace, take
+from blockem_jax.models.preparing import refuse_rounded_model
+from blockem_jax.numerics.control import is_traced, pad_axes, replace, take
 from blockem_jax.numerics.products import inner_products
 from blockem_jax.solvers.base import Solver
 
@@ -86,6 +90,7 @@ def bootstrap(
     key: PRNGKeyArray | None = None,
     solver: Solver | None = None,
     sample_weight: Any = None,
+    weight_kind: WeightKind | None = None,
     labels: Any = None,
     max_rounds: int = MAX_ROUNDS,
 ) -> Bootstrap:
@@ -93,17 +98,25 @@ def bootstrap(
 
         low, high = bem.bootstrap(result.model, x).interval(0.95)
 
-    Sample weights that are all whole numbers count as repeated rows. Others stay with their rows.
+    - `key` draws the resamples. Without one they are always the same.
+    - `weight_kind` says what `sample_weight` holds: "counts" of repeated rows, or "sampling"
+      weights, which stay with their rows. Whole numbers are counts unless it says otherwise.
+    - `solver`, `labels` and `max_rounds` are as in `fit`.
     """
     keys = jax.random.split(as_key(key), as_count(n_replicates, "n_replicates", least=2))
-    task = read_task(model, data, solver, sample_weight, TOL, labels=labels)
-    if task.rows.feed is not None or task.solver.is_eager:
+    chunk = Chunk(data, sample_weight, labels)
+    given = read_task(model, chunk, solver, TOL, keep=is_traced(keys))
+    if not given.rows.source.is_resident or given.solver.is_eager:
         raise ValueError("bootstrap needs the rows in memory, and a solver that is not timed.")
-    model = cast(model, task.rows.dtype)
+    refuse_rounded_model(model, given.rows)
+    task, model = given.bare(), cast(model, given.rows.dtype)
     refuse_model(model)
+    weighting = Weighting.of(task.rows, weight_kind)
+    task = task._replace(rows=replace(task.rows, valid=task.rows.valid & weighting.is_known))
     lanes = count_lanes(model, task, len(keys))
     batches = in_batches(keys, lanes)
-    parts = [_refits(task, model, batch, as_count(max_rounds, "max_rounds")) for batch in batches]
+    max_rounds = as_count(max_rounds, "max_rounds")
+    parts = [_refits(task, model, batch, max_rounds, weighting.are_counts) for batch in batches]
     replicates, status = jax.tree.map(lambda *own: jnp.concatenate(own)[: len(keys)], *parts)
     if not is_traced(status) and (odd := int(jnp.sum(status != Status.CONVERGED))):
         message = f"{odd} of {len(keys)} replicates did not converge. See the bootstrap's `status`."
@@ -111,32 +124,26 @@ def bootstrap(
     return Bootstrap(model, replicates, status)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="are_counts")
 def _refits(
-    task: Task, model: LatentModel, keys: PRNGKeyArray, max_rounds: int
+    task: Task, model: LatentModel, keys: PRNGKeyArray, max_rounds: int, are_counts: bool
 ) -> tuple[Any, Array]:
     def refit(key: PRNGKeyArray) -> tuple[LatentModel, Array]:
         draw_key, fit_key = jax.random.split(key)
-        rows, weights = task.rows, _resampled(task.rows, draw_key)
-        summary = Summary.of(rows.values, weights, rows.dtype)
-        summary = replace(
-            summary, survey=rows.summary.survey, valid=summary.valid & rows.summary.valid
-        )
-        tol = jnp.minimum(TOL, _TOTAL_TOL * summary.mean_weight / summary.total_weight)
-        own = task._replace(rows=replace(rows, weights=weights, summary=summary), tol=tol)
+        rows = task.rows.edited(weights=_resampled(task.rows, draw_key, are_counts)).recounted()
+        tol = jnp.minimum(TOL, _TOTAL_TOL * rows.mean_weight / rows.total_weight)
+        own = task._replace(rows=rows, tol=tol)
         run, _ = advance(own, begin(own, model, fit_key), max_rounds, 1)
-        return _aligned(run.state.model, model, rows), run.status
+        return _aligned(run.state.model, model, task.rows), run.status
 
     return jax.vmap(refit)(keys)
 
 
-def _resampled(rows: Rows, key: PRNGKeyArray) -> Float[Array, " rows"]:
+def _resampled(rows: Rows, key: PRNGKeyArray, are_counts: bool) -> Float[Array, " rows"]:
+    if rows.weights is not None and are_counts:
+        return jax.random.poisson(key, rows.weights).astype(rows.dtype)
     picks = jax.random.randint(key, (len(rows),), 0, len(rows))
-    counts = jnp.zeros(len(rows), rows.dtype).at[picks].add(1)
-    if rows.weights is None:
-        return counts
-    repeats = jax.random.poisson(key, rows.weights).astype(rows.dtype)
-    return choose(jnp.all(rows.weights == jnp.round(rows.weights)), repeats, counts * rows.weights)
+    return jnp.zeros(len(rows), rows.dtype).at[picks].add(1) * rows.dense_weights()
 
 
 def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:

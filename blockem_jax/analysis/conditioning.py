@@ -21,7 +21,7 @@ from blockem_jax.families.stacks import normalise
 from blockem_jax.models.checking import refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, pass_width, with_kernels
-from blockem_jax.models.preparing import score_rows
+from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.products import product
@@ -94,7 +94,8 @@ def _allowing_holes(family: Any) -> Family:
 def _imputed(model: Mixture, rows: Rows) -> PyTree:
     def run(kernels: list[Kernel]) -> PyTree:
         def body(values: PyTree) -> PyTree:
-            shares, _ = normalise(all_scores(kernels, values))
+            shares, normaliser = normalise(all_scores(kernels, values))
+            shares = jnp.where(jnp.isneginf(normaliser)[None], jnp.nan, shares)
             return _filled(model.components, kernels[0], values, shares)
 
         return map_rows(body, rows, pass_width(kernels, [model.n_components]))

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -13,10 +13,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from blockem_jax.analysis.printing import as_text
-from blockem_jax.data.feeds import raise_source_error
+from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.streams import Chunk
+from blockem_jax.data.tables import collected
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Recipe
 from blockem_jax.families.stacks import normalise
 from blockem_jax.fitting.host import progress_bar
@@ -25,13 +28,13 @@ from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.status import ConvergenceWarning, Status
-from blockem_jax.fitting.task import refuse_rounded_fit
+from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
-from blockem_jax.models.preparing import prepare
 from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
 from blockem_jax.numerics.elementary import weighted
+from blockem_jax.numerics.programs import program
 
 Criterion = Literal["bic", "aic", "icl", "held_out"]
 # Every K up to this shares one compilation; beyond it, each doubling does.
@@ -70,6 +73,7 @@ def sweep(
     criterion: Criterion = "bic",
     validation: Any = None,
     sample_weight: Any = None,
+    weight_kind: WeightKind | None = None,
     labels: Any = None,
     progress: bool | None = None,
     **options: Any,
@@ -80,6 +84,10 @@ def sweep(
 
     The lowest `criterion` wins, or for "held_out" the highest likelihood of `validation`. As in
     `best`, failed fits and spikes on a few rows lose to all others.
+
+    `weight_kind` says what `sample_weight` holds, which sets the number of rows in the criteria:
+    "counts" of repeated rows, or "sampling" weights. Whole numbers are counts unless it says
+    otherwise. `progress` forces the bar on or off. Other options go to `fit_restarts`.
     """
     if criterion not in ("bic", "aic", "icl", "held_out"):
         raise ValueError(f"criterion must be 'bic', 'aic', 'icl' or 'held_out', not {criterion!r}.")
@@ -103,24 +111,33 @@ def sweep(
         if name in options
     }
     for_fit |= {"n_restarts": n_restarts, "key": as_key(key), "progress": False}
+    chunk, validation = Chunk(collected(x), sample_weight, labels), collected(validation)
     entries, results = [], []
+    held_rows: list[Any] = []
     with progress_bar(progress, len(families) * len(sizes), "fit") as bar:
         for family in families:
-            for starter, size in _starters(family, x, sizes, sample_weight, labels, options):
+            widest = Starter.of(family, chunk, sizes[-1], "callback" in for_fit, **options)
+            rows, held = widest.rows, None
+            n_rows = float(Weighting.of(rows, weight_kind).n_rows)
+            if validation is not None:
+                held = read_validation(widest.template, validation, rows)
+            for starter, size in _starters(widest, sizes):
                 with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                    result = fit_restarts(starter, starter.rows, **for_fit)
+                    result = fit_restarts(starter, rows, **for_fit)
                 if result.status == Status.INTERRUPTED:
                     raise KeyboardInterrupt
-                scores = _criteria(result, starter.rows, validation)
+                scores = _criteria(result, rows, n_rows, held)
                 entries.append({"family": _name(family), "n_components": size} | scores)
                 results.append(without_padding(result, size))
+                held_rows.append(held)
                 bar.update()
     table = {name: [entry[name] for entry in entries] for name in entries[0]}
     loss = np.nan_to_num(
         np.array(table[criterion]) * (-1 if criterion == "held_out" else 1), nan=np.inf
     )
     row = int(np.lexsort((loss, [int(Marks.of(result).demerits) for result in results]))[0])
-    refuse_rounded_fit(results[row].model, x, starter.rows)
+    if criterion == "held_out" and table[criterion][row] == -np.inf:
+        refuse_impossible(results[row].model, held_rows[row])
     if (status := results[row].status) != Status.CONVERGED and for_fit.get("tol", 0) is not None:
         warnings.warn(
             f"The best fit stopped with {status}. {status.message}", ConvergenceWarning, 2
@@ -128,12 +145,10 @@ def sweep(
     return Sweep(table, results, criterion, row)
 
 
-def _starters(
-    family: Any, x: Any, sizes: list[int], weights: Any, labels: Any, options: Any
-) -> Any:
+def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]]:
     """A starter for each size, padded so that many have one shape."""
-    widest = Starter.of(family, x, sizes[-1], weights, labels, **options)
-    if widest.rows.labels is not None and int(widest.rows.labels.max()) >= sizes[0]:
+    labels = widest.rows.source.held.labels
+    if labels is not None and int(labels.max()) >= sizes[0]:
         raise ValueError(f"labels name more components than {sizes[0]}, the fewest in the sweep.")
     group = widest.template.groups[0]
     made = {sizes[-1]: widest}
@@ -153,22 +168,19 @@ def without_padding(result: Result, size: int) -> Result:
     return replace(result, model=trimmed(result.model), collapsed=trimmed(result.collapsed))
 
 
-def _criteria(result: Result, rows: Rows, validation: Any) -> dict[str, Any]:
-    model, total = result.model, float(rows.summary.total_weight)
-    log_likelihood, doubt = map(float, raise_source_error(_totals(model, rows), rows))
+def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> dict[str, Any]:
+    model, scale = result.model, n_rows / float(rows.total_weight)
+    log_likelihood, doubt = (scale * float(total) for total in _totals(model, rows.bare()))
     count = int(model.n_parameters)
-    bic = count * math.log(total) - 2 * log_likelihood
+    bic = count * math.log(n_rows) - 2 * log_likelihood
     scores = {"n_parameters": count, "log_likelihood": log_likelihood, "bic": bic}
     scores |= {"aic": 2 * (count - log_likelihood), "icl": bic + 2 * doubt}
-    if validation is not None:
-        held = prepare(model, validation)
-        scores["held_out"] = float(
-            raise_source_error(_totals(model, held), held)[0] / held.summary.total_weight
-        )
+    if held is not None:
+        scores["held_out"] = float(_totals(model, held.bare())[0] / held.total_weight)
     return scores | {"status": str(result.status), "spiked": bool(result.spiked)}
 
 
-@jax.jit
+@program
 def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
     """The log-likelihood, and how far below it that of the likeliest labels lies."""
     kernels = careful_kernels(model.weights, model.groups)

@@ -1,7 +1,5 @@
 """Turning what users pass into arrays, without silently changing their numbers."""
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,10 +11,6 @@ from blockem_jax.numerics.control import is_traced
 
 AnyArray = Array | np.ndarray
 
-# Rounding by this share of a standard deviation adds 0.1% to the variance.
-_HARMFUL_ROUNDING = 0.03
-_PROBE_ROWS = 2048
-
 
 def as_numbers(values: Any, name: str) -> AnyArray:
     """An array of real numbers, left where it is and in its own type."""
@@ -24,7 +18,8 @@ def as_numbers(values: Any, name: str) -> AnyArray:
         values = jnp.asarray(values)
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked cells. Fill them, or drop their rows.")
-    if not isinstance(values, jax.Array):
+    # With x64 off, JAX would round a 64-bit array at its first use, before any check.
+    if not isinstance(values, jax.Array) or not is_native(values.dtype):
         given = type(values).__name__
         try:
             values = np.asarray(values)
@@ -42,6 +37,11 @@ def as_numbers(values: Any, name: str) -> AnyArray:
             "Encode text and dates as numbers, and split complex values into two columns."
         )
     return values
+
+
+def is_native(dtype: Any) -> bool:
+    """Whether JAX, as it is now set, computes in this type."""
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) == dtype
 
 
 def float_type(*arrays: Any) -> np.dtype:
@@ -62,8 +62,17 @@ def on_device(values: AnyArray) -> Array:
     return values if isinstance(values, jax.Array) else jax.device_put(values)
 
 
+def owned(values: Any) -> Any:
+    """A copy of a NumPy array, which the caller cannot change. JAX arrays never change.
+
+    On a CPU, `device_put` shares the array's memory when it can, whatever `may_alias` says.
+    """
+    return values.copy() if isinstance(values, np.ndarray) else values
+
+
 def to_device(values: AnyArray, dtype: Any) -> Array:
-    return on_device(as_type(values, dtype))
+    """As an array that shares no memory with the caller."""
+    return on_device(owned(as_type(values, dtype)))
 
 
 def as_parameter(values: Any, name: str) -> Float[Array, "..."]:
@@ -83,7 +92,7 @@ def broadcast_parameter(values: Any, name: str, shape: tuple[int, ...], dtype: A
     return to_device(spread, dtype)
 
 
-def as_table(values: Any, name: str) -> AnyArray:
+def as_matrix(values: Any, name: str) -> AnyArray:
     """A (rows, columns) array; a 1-D array is one column."""
     table = as_numbers(values, name)
     if table.ndim == 1:
@@ -106,52 +115,6 @@ def read_weights(sample_weight: Any, n_rows: int) -> AnyArray | None:
             "Give one weight for each row."
         )
     return weights
-
-
-def _loses_digits(table: AnyArray, dtype: np.dtype) -> bool:
-    """Whether converting a host array to `dtype` can round it."""
-    return isinstance(table, np.ndarray) and not np.can_cast(table.dtype, dtype)
-
-
-def refuse_rounded_columns(table: np.ndarray, dtype: np.dtype, label: Callable[[int], Any]) -> None:
-    """Raise if `dtype` is too coarse for the overall spread of a column."""
-    if not _loses_digits(table, dtype) or table.ndim != 2:
-        return
-    probe = table[:: -(-len(table) // _PROBE_ROWS)].astype(np.float64)
-    seen: dict[str, Any] = {"axis": 0, "keepdims": True, "where": ~np.isnan(probe)}
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        refuse_rounded_clusters(table, dtype, np.mean(probe, **seen), np.std(probe, **seen), label)
-
-
-def refuse_rounded_clusters(
-    table: np.ndarray,
-    dtype: np.dtype,
-    centres: Float[AnyArray, "clusters columns"],
-    spreads: Float[AnyArray, "clusters columns"],
-    label: Callable[[int], Any],
-) -> None:
-    """Raise if `dtype` is too coarse for the values around any of the `centres`."""
-    if not _loses_digits(table, dtype):
-        return
-    centres, spreads = np.asarray(centres, float), np.asarray(spreads, float)
-    steps = np.abs(centres) * np.finfo(dtype).eps
-    for cluster, column in np.argwhere(steps > _HARMFUL_ROUNDING * spreads):
-        centre, step = centres[cluster, column], steps[cluster, column]
-        values = table[:, column].astype(np.float64)
-        near = values[np.abs(values - centre) <= 3 * spreads[cluster, column] + step]
-        if len(near) < 2:
-            continue
-        spread = np.std(near - near[0])
-        # Differences in the last digits of float64 are themselves rounding, not structure.
-        varies = spread > 1e-13 * abs(centre)
-        if varies and np.std(near - near.astype(dtype)) > _HARMFUL_ROUNDING * spread:
-            raise ValueError(
-                f"Column {label(int(column))!r} of the data has values near {centre:.6g} that "
-                "vary by about "
-                f"{spread:.3g}, but {dtype} only resolves steps of about {step:.3g} there. "
-                "Subtract an offset from the column, or turn on float64 with "
-                "jax.config.update('jax_enable_x64', True)."
-            )
 
 
 def as_integers(values: AnyArray, name: str) -> AnyArray:

@@ -42,7 +42,7 @@ def read_labels(labels: Any, n_rows: int, n_labels: int) -> tuple[Any, Any]:
 
 def as_responsibilities(given: Any, rows: Rows, size: int) -> Float[Array, "rows components"]:
     """Traced bad values become NaN, which gives a start that `fit` refuses."""
-    if rows.feed is not None or rows.split is not None:
+    if not rows.source.is_local:
         raise ValueError("responsibilities need the rows on one device. Give labels instead.")
     values = _read(given, "responsibilities", (len(rows), size), rows.dtype)
     good = (values >= 0).all(axis=1) & (abs(values.sum(axis=1) - 1) <= 1e-3)

@@ -9,6 +9,8 @@ import numpy as np
 
 from blockem_jax.numerics.control import is_traced
 
+NEVER = 2**30  # as a number of rounds
+
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
     """A whole number that fixes a shape, and so cannot be traced."""
@@ -29,10 +31,9 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
 
 def as_interval(value: Any, name: str, least: int = 1) -> Any:
     """A number of rounds, which may be traced. None means never."""
-    never = 2**30
     if is_traced(value):
         return value
-    return never if value is None else min(as_count(value, name, least), never)
+    return NEVER if value is None else min(as_count(value, name, least), NEVER)
 
 
 def as_real(

@@ -1,62 +1,63 @@
-"""Cutting a stream's ragged chunks into pieces of one shape, ahead of their use."""
+"""Copying a stream's ragged chunks into pieces of one shape."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
-from blockem_jax.data.rows import count_rows
+from blockem_jax.data.sources.base import Batch, count_rows
 from blockem_jax.numerics.control import take
 
 T = TypeVar("T")
 
-
-class Batch(NamedTuple):
-    """Rows on the host."""
-
-    values: PyTree
-    weights: Any
-    labels: Any
+# At this alignment a CPU device uses an array where it lies.
+_ALIGNMENT = 64
 
 
-def joined(batches: list[Batch], capacity: int | None = None) -> Batch:
-    """One batch, padded to `capacity` with copies of its first row."""
-    spare = 0 if capacity is None else capacity - sum(map(count_rows, batches))
-
-    def join(*parts: np.ndarray) -> np.ndarray:
-        if len(parts) == 1 and not spare:
-            return parts[0]
-        return np.concatenate([*parts, np.broadcast_to(parts[0][:1], (spare, *parts[0].shape[1:]))])
-
-    return jax.tree.map(join, *batches)
+class Piece(NamedTuple):
+    batch: Batch  # padded with copies of its first row
+    count: int  # type: ignore[assignment]
+    first: int  # the number of that row in the stream
 
 
-def recut(batches: Iterable[Batch], sizes: Iterable[int]) -> Iterator[list[Batch]]:
-    """Lists of batches with `sizes` rows in all. If the rows run out, the last has fewer."""
-    source, rest = iter(batches), None
+def recut(batches: Iterable[Batch], sizes: Iterable[int], capacity: int) -> Iterator[Piece]:
+    """Pieces with `sizes` real rows. If the rows run out, the last has fewer.
+
+    Each batch is copied before the next is asked for, since a source may refill one buffer.
+    """
+    source, rest, first = iter(batches), None, 0
     for size in sizes:
-        parts = []
-        while size and (rest := rest or next(source, None)):
-            parts.append(take(rest, slice(size)))
-            taken = count_rows(parts[-1])
-            size, rest = size - taken, take(rest, slice(taken, None))
-            rest = rest if count_rows(rest) else None
-        if parts:
-            yield parts
-        if size:
+        room, count = None, 0
+        while count < size and (rest := rest or next(source, None)):
+            room = room or jax.tree.map(lambda leaf: _room_for(leaf, capacity), rest)
+            taken = min(size - count, count_rows(rest))
+            _copy(take(rest, slice(taken)), take(room, slice(count, count + taken)))
+            rest = take(rest, slice(taken, None)) if taken < count_rows(rest) else None
+            count += taken
+        if room:
+            _copy(take(room, slice(1)), take(room, slice(count, None)))
+            yield Piece(room, count, first)
+        if count < size:
             return
+        first += count
 
 
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made in another thread while the one before it is in use."""
-    pool = ThreadPoolExecutor(1)
-    try:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
-    finally:
-        pool.shutdown(wait=False)  # the garbage collector may end this from within the pool
+def _room_for(leaf: np.ndarray, capacity: int) -> np.ndarray:
+    size = capacity * leaf[0].nbytes
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    raw = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+    return raw.view(leaf.dtype).reshape(capacity, *leaf.shape[1:])
+
+
+def _copy(rows: Batch, into: Batch) -> None:
+    jax.tree.map(np.copyto, into, rows)
+
+
+def one_behind(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each given once the next is made, so that a device can work meanwhile."""
+    waiting: list[T] = []
+    for item in items:
+        yield from waiting
+        waiting = [item]
+    yield from waiting

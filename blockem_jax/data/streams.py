@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from blockem_jax.data.options import as_count
-from blockem_jax.data.tables import as_frame
+from blockem_jax.data.tables import as_frame, collected
 
 # Arrays on disk that are smaller than this are simply loaded.
 _LEAST_STREAMED_BYTES = 2**25
@@ -57,7 +57,7 @@ class Stream:
     @staticmethod
     def of(data: Any, sample_weight: Any = None, labels: Any = None) -> "Stream":
         """A stream over arrays that can be sliced, wherever they are and whatever their size."""
-        return _Sliced(Chunk(data, sample_weight, labels))
+        return _Sliced(Chunk(collected(data), sample_weight, labels))
 
     def chunks(self, shuffled: bool = False) -> Iterator[Chunk]:
         for chunk in self.make_iterator():
@@ -66,8 +66,9 @@ class Stream:
     def filled_data(self) -> Iterator[Any]:
         """The data of each chunk that has rows."""
         for chunk in self.chunks():
-            if all(np.shape(leaf)[:1] != (0,) for leaf in _arrays(chunk.data)):
-                yield chunk.data
+            data = collected(chunk.data)
+            if all(np.shape(leaf)[:1] != (0,) for leaf in _arrays(data)):
+                yield data
 
     def peek(self) -> Any:
         """Some data, from which to tell the columns."""
@@ -125,7 +126,8 @@ def _read(array: Any, slabs: list[slice]) -> Any:
     if np.ndim(array) == 0:
         return array
     if (frame := as_frame(array)) is not None:
-        return frame[np.concatenate([np.arange(*slab.indices(len(frame))) for slab in slabs])]
+        index = np.concatenate([np.arange(*slab.indices(len(frame))) for slab in slabs])
+        return frame[index].to_native()
     parts = [np.asarray(array[slab]) for slab in slabs]
     rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
     mapping = array

@@ -1,83 +1,187 @@
-"""Dataframes, read by column name through narwhals."""
+"""Tables whose columns go by name. Dataframes are read through narwhals."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from blockem_jax.data import misreads
+from blockem_jax.data.arrays import AnyArray, as_matrix, as_numbers, float_type, to_device
+from blockem_jax.data.columns import Column, Labels, is_number
 
 Names = tuple[Hashable, ...]
 
 
+class Table:
+    """Columns that are converted only when a model asks for them.
+
+    `names` is None for a lone series or an array, whose columns go by position.
+    """
+
+    def __init__(self, names: Names | None, makers: Sequence[Callable[[], Column]]) -> None:
+        self.names, self._makers = names, makers
+
+    @classmethod
+    def of_columns(cls, columns: Sequence[Column], named: bool = True) -> "Table":
+        names = tuple(column.name for column in columns) if named else None
+        return cls(names, [lambda column=column: column for column in columns])
+
+    @functools.cached_property
+    def columns(self) -> list[Column]:
+        return [make() for make in self._makers]
+
+    def select(self, names: Sequence[Hashable] | None, name: str) -> "Table":
+        """The columns `names`, or all if either side has no names to match."""
+        if names is None or self.names is None:
+            return self
+        makers = dict(zip(self.names, self._makers, strict=True))
+        if absent := [column for column in names if column not in makers]:
+            raise ValueError(
+                f"{name} has no column {absent[0]!r}, which the model needs. "
+                f"Its columns are {list(self.names)}."
+            )
+        return Table(tuple(names), [makers[column] for column in names])
+
+    def numbers(self, name: str) -> AnyArray:
+        """Of shape (rows, columns), with NaN for missing cells."""
+        return stacked([_numbers(column, name) for column in self.columns])
+
+    # For the `template` of a user's family, which may take its data for an array.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.columns[0].values), len(self.columns)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numbers("data"), dtype)
+
+
+class Header(NamedTuple):
+    """What the columns of a matrix were in their table."""
+
+    names: Names | None
+    categories: tuple[Labels, ...] | None = None  # if the matrix holds their codes
+
+    def table(self, matrix: AnyArray) -> Table:
+        columns = []
+        for place in range(matrix.shape[1]):
+            labels = self.categories[place] if self.categories else ()
+            columns.append(
+                Column(
+                    self.names[place] if self.names else place,
+                    matrix[:, place],
+                    None if stand_for_themselves(labels) else labels,
+                    declared=bool(labels),
+                )
+            )
+        return Table.of_columns(columns, named=self.names is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Headed:
+    """A matrix, as a model read it from the user's data."""
+
+    values: AnyArray
+    header: Header | None
+
+
+def stand_for_themselves(labels: Sequence[Any]) -> bool:
+    """Numeric labels are their own codes, so that traced data needs no recoding."""
+    return all(isinstance(label, int | float) for label in labels)
+
+
+def stacked(columns: Sequence[AnyArray]) -> AnyArray:
+    """Columns, or groups of them, side by side."""
+    if not columns:
+        return np.empty((0, 0))
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return np.column_stack(columns)
+    return jnp.column_stack([to_device(column, float_type(*columns)) for column in columns])
+
+
+def _numbers(column: Column, name: str) -> AnyArray:
+    if column.labels is None:
+        return column.values
+    if not all(map(is_number, column.labels)):
+        raise TypeError(misreads.not_numbers(column, name))
+    return column.translated(column.labels)
+
+
 def as_frame(data: Any) -> Any:
-    """A narwhals frame if `data` is a table or a named column, and otherwise None."""
+    """A narwhals frame or series if `data` is one of any library, and otherwise None."""
     if not any(hasattr(data, mark) for mark in ("__arrow_c_stream__", "iloc", "collect_schema")):
         return None
     import narwhals as nw  # here, so that users of plain arrays never wait for it
 
     frame = nw.from_native(data, allow_series=True, pass_through=True)
-    if isinstance(frame, nw.Series):
-        return frame.to_frame()
     if isinstance(frame, nw.LazyFrame):
         return frame.collect()
-    return frame if isinstance(frame, nw.DataFrame) else nw.from_arrow(data, backend="pyarrow")
+    is_known = isinstance(frame, nw.DataFrame | nw.Series)
+    return frame if is_known else nw.from_arrow(data, backend="pyarrow")
+
+
+def collected(data: Any) -> Any:
+    """`data` with every lazy frame and one-shot reader in it read, once and for all.
+
+    A second reading might give the rows in another order, or none.
+    """
+    if type(data) is dict:
+        return {key: collected(part) for key, part in data.items()}
+    if type(data) is tuple:
+        return tuple(map(collected, data))
+    frame = as_frame(data)
+    return data if frame is None else frame.to_native()
+
+
+def as_table(data: Any) -> Table | None:
+    """`data` as a table, if it is a dataframe or a series."""
+    if isinstance(data, Table):
+        return data
+    if (frame := as_frame(data)) is None:
+        return None
+    if not hasattr(frame, "iter_columns"):
+        return Table(None, [functools.partial(Column.of_series, frame)])
+    makers = [functools.partial(Column.of_series, series) for series in frame.iter_columns()]
+    return Table(tuple(frame.columns), makers)
+
+
+def as_cells(data: Any, name: str) -> Table:
+    """A table of anything with rows and columns, which may hold labels."""
+    if (table := as_table(data)) is not None:
+        return table
+    cells = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, object)
+    cells = cells[:, None] if cells.ndim == 1 else cells
+    if cells.ndim != 2 or cells.shape[1] == 0:
+        raise ValueError(f"{name} must have shape (rows, columns), but has {cells.shape}.")
+    cells = cells if isinstance(cells, jax.core.Tracer) else np.asarray(cells)
+    return Table.of_columns([Column.of_cells(*entry) for entry in enumerate(cells.T)], named=False)
 
 
 def column_names(data: Any) -> Names | None:
-    frame = as_frame(data)
-    is_series = np.ndim(getattr(data, "columns", getattr(data, "column_names", 0))) == 0
-    return None if frame is None or is_series else tuple(frame.columns)
+    table = as_table(data)
+    return None if table is None else table.names
 
 
-def select(frame: Any, names: Sequence[Hashable], name: str) -> Any:
-    if absent := [column for column in names if column not in frame.columns]:
-        raise ValueError(
-            f"{name} has no column {absent[0]!r}, which the model needs. "
-            f"Its columns are {list(frame.columns)}."
-        )
-    return frame[:, [frame.columns.index(column) for column in names]]
+def read_numbers(data: Any, names: Names | None, name: str) -> Headed:
+    """A (rows, columns) matrix: a table's columns `names`, or all those of an array."""
+    if (table := as_table(data)) is None:
+        return Headed(as_matrix(data, name), None)
+    table = table.select(names, name)
+    header = None if table.names is None else Header(table.names)
+    return Headed(as_matrix(table.numbers(name), name), header)
 
 
-def columns_of(data: Any, names: Names | None, name: str) -> list[Any] | None:
-    """The columns `names`, or all if there are none to match; None unless `data` is a table."""
-    frame = as_frame(data)
-    if frame is None:
-        return None
-    if names is not None and column_names(data) is not None:
-        frame = select(frame, names, name)
-    return list(frame.iter_columns())
+def read_arrays(data: Any, name: str) -> Any:
+    """A pytree of arrays, each in the shape in which it was given. A list is one array."""
 
+    def of_leaf(leaf: Any) -> Any:
+        if (table := as_table(leaf)) is None:
+            return as_numbers(leaf, name)
+        read = read_numbers(table, None, name)
+        return read if table.names is not None or table.shape[1] > 1 else read.values[:, 0]
 
-def is_numeric(column: Any) -> bool:
-    return column.dtype.is_numeric()
-
-
-def as_labels(column: Any) -> np.ndarray:
-    """Python objects, with None for a null."""
-    labels = np.array(column.to_list(), object)
-    labels[column.is_null().to_numpy()] = None
-    return labels
-
-
-def numbers_from(data: Any, names: Names | None, name: str) -> Any:
-    """A table as one array, with NaN for nulls. Anything else is returned as it is."""
-    columns = columns_of(data, names, name)
-    if columns is None:
-        return data
-    return np.stack([_numbers(column, name) for column in columns], axis=1) if columns else data
-
-
-def _numbers(column: Any, name: str) -> np.ndarray:
-    values = column.to_numpy()
-    if values.dtype.kind in "biuf":
-        return values
-    if values.dtype == object:
-        values = as_labels(column)
-        if not any(isinstance(value, str | bytes) for value in values):
-            try:
-                return values.astype(np.float64)
-            except (TypeError, ValueError):
-                pass
-    raise TypeError(
-        f"Column {column.name!r} of {name} holds {column.dtype}, not numbers. Convert it, leave "
-        "it out, or model it as Categorical, as init(Product, table, ...) does for text."
-    )
+    return jax.tree.map(of_leaf, data, is_leaf=lambda node: isinstance(node, list))

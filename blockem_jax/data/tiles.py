@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data
+from blockem_jax.data.sources.base import Batch, TileOutput, count_rows
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import choose, take, zeros_from
-from blockem_jax.numerics.merging import merge, merge_stacked
+from blockem_jax.numerics.control import choose, zeros_from
+from blockem_jax.numerics.merging import SHORTEST_RUN, merge
 
 T = TypeVar("T")
 
-# Tiles are totalled in runs, then the runs are totalled: one long float32 sum would stall.
-_SHORTEST_RUN = 64
 _ROW_MULTIPLE = 16
 
 
@@ -29,67 +29,49 @@ class Tile(NamedTuple):
     beside: PyTree
 
 
-class TileOutput(NamedTuple):
-    total: PyTree = None  # merged over tiles
-    per_row: PyTree = None  # joined along the leading axis
-
-
 class Layout(NamedTuple):
     runs: int
     tiles_per_run: int
     tile_rows: int
 
     @classmethod
-    def of(cls, rows: Rows, width: int) -> "Layout":
-        """Even tiles for a pass that holds `width` numbers for each row."""
-        tiles = -(-len(rows) // hardware.tile_rows(width * rows.dtype.itemsize))
-        runs = -(-tiles // max(_SHORTEST_RUN, math.isqrt(tiles)))
+    def of(cls, n_rows: int, row_bytes: int) -> "Layout":
+        """Even tiles for a pass that holds `row_bytes` for each row."""
+        tiles = -(-n_rows // hardware.tile_rows(row_bytes))
+        runs = -(-tiles // max(SHORTEST_RUN, math.isqrt(tiles)))
         per_run = -(-tiles // runs)
-        size = _ROW_MULTIPLE * -(-len(rows) // (runs * per_run * _ROW_MULTIPLE))
-        return cls(runs, per_run, min(size, len(rows)))
+        size = _ROW_MULTIPLE * -(-n_rows // (runs * per_run * _ROW_MULTIPLE))
+        return cls(runs, per_run, min(size, n_rows))
 
 
 def scan_tiles(
-    body: Callable[[Tile], TileOutput],
-    rows: Rows,
-    width: int,
-    beside: PyTree = None,
+    body: Callable[[Tile], TileOutput], rows: Data, width: int, beside: PyTree = None
 ) -> TileOutput:
     """Run `body` on every tile of `rows`, and of the row-aligned arrays `beside`."""
-    if rows.feed is not None:
-        cut = rows.feed.cut()
+    return rows.source.fold(partial(_scan_batch, body, rows, width), beside)
 
-        def of_piece(number: Array) -> PyTree:
-            return scan_tiles(body, rows.feed.piece(rows, cut, number), width, beside).total
 
-        return TileOutput(merge_range(of_piece, jnp.int32(0), cut.n_pieces))
-    if rows.split is not None:
-
-        def of_shard(own: Rows, aligned: PyTree) -> TileOutput:
-            output = scan_tiles(body, own, width, aligned)
-            return output._replace(total=take(output.total, None))
-
-        totals, per_row = rows.on_each_shard(of_shard, beside)
-        return TileOutput(
-            None if totals is None else merge_stacked(rows.everywhere(totals)), per_row
-        )
-    runs, per_run, size = Layout.of(rows, width)
+def _scan_batch(
+    body: Callable[[Tile], TileOutput], rows: Data, width: int, batch: Batch, beside: PyTree
+) -> TileOutput:
+    n_rows = count_rows(batch)
+    runs, per_run, size = Layout.of(n_rows, width * rows.dtype.itemsize)
 
     def visit(first: Array) -> TileOutput:
         # The last tile slides back over rows already seen, so that no padded copy is needed.
-        start = jnp.minimum(first, len(rows) - size)
+        start = jnp.minimum(first, n_rows - size)
         values, weights, labels, aligned = jax.tree.map(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size),
-            (rows.values, rows.weights, rows.labels, beside),
+            (*batch, beside),
         )
         unseen = (jnp.arange(size, dtype=jnp.int32) >= first - start).astype(rows.dtype)
         if weights is None:
             return body(Tile(values, unseen, labels, aligned))
-        stand_in = jax.tree.map(lambda leaf: leaf[None], rows.summary.stand_in)
+        stand_in = jax.tree.map(lambda leaf: leaf[None], rows.stand_in)
         values = choose(weights > 0, values, stand_in)
         return body(Tile(values, weights * unseen, labels, aligned))
 
-    if size == len(rows):
+    if size == n_rows:
         return visit(jnp.int32(0))
     # Without the checkpoint, `grad` would store every tile's temporaries.
     visit = jax.checkpoint(visit, prevent_cse=False)
@@ -97,7 +79,7 @@ def scan_tiles(
 
     def next_tile(sofar: TileOutput, first: Array) -> tuple[TileOutput, None]:
         output = visit(first)
-        start = jnp.minimum(first, len(rows) - size)
+        start = jnp.minimum(first, n_rows - size)
         per_row = jax.tree.map(
             lambda whole, part: jax.lax.dynamic_update_slice_in_dim(whole, part, start, 0),
             sofar.per_row,
@@ -110,30 +92,17 @@ def scan_tiles(
         return run._replace(total=merge(sofar.total, run.total)), None
 
     blank = jax.tree.map(
-        lambda leaf: jnp.zeros((len(rows), *leaf.shape[1:]), leaf.dtype), shapes.per_row
+        lambda leaf: jnp.zeros((n_rows, *leaf.shape[1:]), leaf.dtype), shapes.per_row
     )
     firsts = size * jnp.arange(runs * per_run, dtype=jnp.int32).reshape(runs, per_run)
     return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank), firsts)[0]
 
 
-def merge_range(part: Callable[[Array], T], first: Array, count: Any) -> T:
-    """Merge `part(n)` for `count` numbers from `first`, in order."""
-    part = jax.jit(part)  # one trace then serves both the shapes and the loop
-    blank, end = zeros_from(jax.eval_shape(part, first)), first + count
-
-    def next_run(run: Array, total: T) -> T:
-        start = first + run * _SHORTEST_RUN
-        stop = jnp.minimum(start + _SHORTEST_RUN, end)
-        return merge(total, jax.lax.fori_loop(start, stop, lambda n, t: merge(t, part(n)), blank))
-
-    return jax.lax.fori_loop(jnp.int32(0), -((first - end) // _SHORTEST_RUN), next_run, blank)
-
-
-def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Rows, width: int = 64) -> T:
+def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Data, width: int = 64) -> T:
     """Merge `body(values, weights)` over all tiles. `width` is its numbers held for each row."""
     return scan_tiles(lambda tile: TileOutput(body(tile.values, tile.weights)), rows, width).total
 
 
-def map_rows(body: Callable[[PyTree], T], rows: Rows, width: int = 64) -> T:
+def map_rows(body: Callable[[PyTree], T], rows: Data, width: int = 64) -> T:
     """Join `body(values)` over all tiles."""
     return scan_tiles(lambda tile: TileOutput(per_row=body(tile.values)), rows, width).per_row

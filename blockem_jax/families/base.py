@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_table, float_type
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.tables import Names, column_names, numbers_from
+from blockem_jax.data.arrays import float_type
+from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.tables import Names, column_names, read_numbers
 from blockem_jax.families.kernel import Kernel, PerComponent, RowKernel, Scores
 from blockem_jax.numerics.control import choose, pad_axes, replace
 from blockem_jax.numerics.elementary import weighted
@@ -186,7 +186,7 @@ class Family(eqx.Module):
         """Statistics that can be merged, from sums of `sufficient` that use the parameters."""
         return sums
 
-    def survey(self, rows: Rows | None) -> PyTree:
+    def survey(self, rows: Data | None) -> PyTree:
         """What the kernels and the M-step need to know of the data, measured once for a fit."""
         return None
 
@@ -269,8 +269,8 @@ class Family(eqx.Module):
     # Checks
 
     def read(self, data: Any, name: str) -> PyTree:
-        """The user's data as arrays with one leading row axis."""
-        return read_table(data, self.columns, name)
+        """The user's data as arrays with one leading row axis, `Headed` if from a table."""
+        return read_numbers(data, self.columns, name)
 
     def check_shapes(self, values: PyTree) -> None:
         """Raise unless this is one stack of components that suits `values`, if those are given."""
@@ -303,7 +303,7 @@ class Family(eqx.Module):
         return column if self.columns is None else self.columns[column]
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
-        """Raise if `dtype` is too coarse for the rows around some component."""
+        """Raise if `dtype` is too coarse for some component, or the `given` rows around it."""
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
         """How many directions need a floor: in each component, and in the data as a whole."""
@@ -359,11 +359,7 @@ def numbers_by_field(stack: Any, n_components: int) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size and name not in _SETTINGS}
 
 
-def read_table(data: Any, columns: Names | None, name: str) -> Any:
-    return as_table(numbers_from(data, columns, name), name)
-
-
 def ones_for(data: Any, size: int) -> tuple[np.ndarray, Names | None]:
     """A parameter of ones with an entry for each column of `data`, and the columns' names."""
-    table = read_table(data, None, "x")
+    table = read_numbers(data, None, "x").values
     return np.ones((size, table.shape[1]), float_type(table)), column_names(data)

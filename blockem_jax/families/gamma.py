@@ -4,9 +4,11 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.rounding import refuse_clusters
 from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
 from blockem_jax.families.builtin import can_be_squared, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
@@ -173,6 +175,10 @@ class Gamma(ExponentialFamily):
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
         draws = jax.random.gamma(key, self.shape[labels], dtype=self.shape.dtype)
         return jnp.maximum(draws / self.rate[labels], jnp.finfo(draws.dtype).tiny)
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        shape, rate = np.asarray(self.shape), np.asarray(self.rate)
+        refuse_clusters(given, dtype, shape / rate, np.sqrt(shape) / rate, self.label)
 
     def faults(self) -> Faults:
         return not_positive("shape", self.shape) | not_positive("rate", self.rate)

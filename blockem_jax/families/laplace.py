@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import refuse_rounded_clusters
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rounding import refuse_clusters
+from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, Points, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
@@ -144,7 +144,7 @@ class Laplace(TableFamily):
             jnp.sum(progress + jnp.abs(shortfall) + travel, axis=1),
         )
 
-    def survey(self, rows: Rows | None) -> Survey | None:
+    def survey(self, rows: Data | None) -> Survey | None:
         return None if rows is None else Survey.of_rows(rows, full=False)
 
     def coarseness(self, survey: PyTree) -> PerComponent:
@@ -177,7 +177,7 @@ class Laplace(TableFamily):
         return can_be_squared(values)
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
-        refuse_rounded_clusters(
+        refuse_clusters(
             given, dtype, self.location, math.sqrt(2) * np.asarray(self.scale), self.label
         )
 

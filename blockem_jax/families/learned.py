@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_numbers
+from blockem_jax.data.arrays import owned
 from blockem_jax.data.options import as_count
+from blockem_jax.data.tables import read_arrays
 from blockem_jax.families.base import Evidence, Family, Mask, numbers_by_field
 from blockem_jax.families.kernel import PerComponent, Scores
 from blockem_jax.numerics.control import choose, lane_max, pad_axes, replace, take
@@ -55,7 +56,7 @@ class Learned(Family):
             modules = _stacked(modules)
         if not callable(getattr(modules, "log_prob", None)):
             raise TypeError(f"Learned needs modules with a log_prob method, not {modules!r}.")
-        self.parameters, rest = eqx.partition(modules, eqx.is_inexact_array)
+        self.parameters, rest = eqx.partition(jax.tree.map(owned, modules), eqx.is_inexact_array)
         self.buffers, self.skeleton = eqx.partition(rest, eqx.is_array)
         leading = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(self.parameters)}
         if len(leading) != 1 or leading == {()}:
@@ -206,9 +207,7 @@ class Learned(Family):
     def read(self, data: Any, name: str) -> PyTree:
         if not isinstance(data, dict | tuple):
             return super().read(data, name)
-        return jax.tree.map(
-            lambda leaf: as_numbers(leaf, name), data, is_leaf=lambda node: isinstance(node, list)
-        )
+        return read_arrays(data, name)
 
 
 def _total(component: Learned, values: PyTree, shares: Float[Array, " tile"]) -> Float[Array, ""]:

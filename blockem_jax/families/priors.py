@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from blockem_jax.data.arrays import as_parameter, broadcast_parameter
+from blockem_jax.data.arrays import as_parameter, broadcast_parameter, owned
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
 
@@ -17,6 +18,10 @@ class Prior(eqx.Module):
 
     # Below these values the density has no maximum.
     least: ClassVar[dict[str, float]]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, jax.tree.map(owned, getattr(self, field.name)))
 
     def spread(self, dtype: Any, **shapes: tuple[int, ...]) -> Self:
         """The prior with each field in the given shape."""

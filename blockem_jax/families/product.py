@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data import tables
-from blockem_jax.data.rows import Rows
+from blockem_jax.data import misreads, tables
+from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Family, Points, Recipe
 from blockem_jax.families.composite import Composite
 from blockem_jax.families.discrete.categorical import Categorical
 from blockem_jax.families.gaussian.full import Gaussian
 from blockem_jax.families.kernel import Kernel, PerComponent
 from blockem_jax.families.product_kernel import ProductKernel
-from blockem_jax.numerics.control import replace
 
 
 class Product(Composite):
@@ -38,6 +37,8 @@ class Product(Composite):
         self.parts = tuple(Product(p) if isinstance(p, Mapping) else p for p in keyed.values())
         if not self.parts or not all(isinstance(part, Family) for part in self.parts):
             raise TypeError(f"Product needs a dictionary or a tuple of families, not {parts!r}.")
+        if len(set(self.part_names)) < len(self.keys):
+            raise ValueError(f"The keys of a Product must differ as text, unlike {self.keys}.")
         self._configure()
 
     def __getitem__(self, key: Hashable) -> Any:
@@ -69,6 +70,7 @@ class Product(Composite):
         return [_label(key) for key in self.keys]
 
     def read(self, data: Any, name: str) -> PyTree:
+        data = tables.as_table(data) or data
         return {
             _label(key): part.read(_pick(data, key, name), f"{name}[{_label(key)!r}]")
             for key, part in zip(self.keys, self.parts, strict=True)
@@ -77,13 +79,8 @@ class Product(Composite):
     def _columns(self, values: PyTree) -> list[PyTree]:
         return [values and values[name] for name in self.part_names]
 
-    def _rows(self, rows: Rows | None) -> list[Any]:
-        def own(rows: Rows, name: str) -> Rows:
-            summary = replace(rows.summary, stand_in=rows.summary.stand_in[name])
-            feed = rows.feed and replace(rows.feed, part=(*rows.feed.part, name))
-            return replace(rows, values=rows.values[name], summary=summary, feed=feed)
-
-        return [None if rows is None else own(rows, name) for name in self.part_names]
+    def _rows(self, rows: Data | None) -> list[Any]:
+        return [None if rows is None else rows.part(name) for name in self.part_names]
 
     def _by_name(self, results: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.part_names, results, strict=True))
@@ -109,7 +106,7 @@ class Product(Composite):
         kernels = tuple(self._each(lambda part, own: own or part.kernel(zeros), fast))
         return ProductKernel(kernels, log_weights, tuple(self.part_names))
 
-    def survey(self, rows: Rows | None) -> PyTree:
+    def survey(self, rows: Data | None) -> PyTree:
         return tuple(self._each(lambda part, own: part.survey(own), self._rows(rows)))
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
@@ -170,6 +167,21 @@ def template_for(family: Any, data: Any, size: int, options: dict[str, Any]) -> 
     return family
 
 
+def settled_for(family: Any, data: Any) -> Any:
+    """`family`, with a `Product`'s parts guessed once for all of a stream's chunks.
+
+    Unless the user has named the columns, all are modelled, so the table's header must be sound.
+    """
+    recipe = Recipe(family, {}) if isinstance(family, type) else family
+    if not isinstance(recipe, Recipe) or "parts" in recipe.options:
+        return family
+    if (table := tables.as_table(data)) is not None and table.names is not None:
+        misreads.refuse_header(table.names, lambda: table.columns[0])
+    if recipe.family is not Product:
+        return family
+    return Recipe(Product, recipe.options | {"parts": _guess_parts(table or data)})
+
+
 def _keyed(parts: Any) -> dict[Hashable, Any]:
     return dict(parts if isinstance(parts, Mapping) else enumerate(parts))
 
@@ -180,36 +192,36 @@ def _label(key: Hashable) -> str:
 
 def _guess_parts(data: Any) -> dict[Hashable, Any]:
     """One Gaussian over a table's numeric columns, and a Categorical for each other one."""
-    columns = tables.columns_of(data, None, "x")
-    if columns is None:
+    table = tables.as_table(data)
+    if table is None:
         raise TypeError("Only a table's types suggest families. Give `init` a dictionary of them.")
-    numeric = tuple(column.name for column in columns if tables.is_numeric(column))
-    for column in columns:
-        if column.dtype.is_temporal():
-            raise TypeError(f"Column {column.name!r} holds times. Make them numbers, or drop it.")
-    others = {column.name: Categorical for column in columns if column.name not in numeric}
+    for column in table.columns:
+        misreads.refuse_guess(column)
+    numeric = tuple(column.name for column in table.columns if column.is_numeric)
+    others = {column.name: Categorical for column in table.columns if not column.is_numeric}
     return ({numeric: Gaussian} if numeric else {}) | others
 
 
 def _pick(data: Any, key: Hashable, name: str) -> Any:
     """The part of `data` that `key` names."""
     keys = key if isinstance(key, tuple) else (key,)
-    if (frame := tables.as_frame(data)) is not None:
-        return tables.select(frame, keys, name)
+    if (table := tables.as_table(data)) is not None:
+        table = table if table.names is not None else tables.Table.of_columns(table.columns)
+        # Under a MultiIndex, one column's name is itself a tuple.
+        return table.select((key,) if key in (table.names or ()) else keys, name)
     try:
         if isinstance(data, Mapping) and _label(key) in data:
             return data[_label(key)]
         if not isinstance(data, Mapping | tuple):
-            table = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, object)
-            return table[:, np.arange(table.shape[1])[list(keys)]]
+            cells = data if isinstance(data, jax.Array | np.ndarray) else np.asarray(data, object)
+            return cells[:, np.arange(cells.shape[1])[list(keys)]]
         pieces = [data[own] for own in keys]
     except (KeyError, IndexError, TypeError):
         has = list(data) if isinstance(data, Mapping) else type(data).__name__
         raise ValueError(f"{name} ({has}) has no part {key!r}, which the model needs.") from None
     if not isinstance(key, tuple):
         return pieces[0]
-    if any(isinstance(piece, jax.Array) for piece in pieces):
-        return jnp.column_stack(pieces)
-    pieces = [np.asarray(piece) for piece in pieces]
-    is_text = any(piece.dtype.kind in "OSUT" for piece in pieces)
-    return np.column_stack([piece.astype(object) if is_text else piece for piece in pieces])
+    if all(isinstance(p, jax.Array | np.ndarray) and p.dtype.kind in "biuf" for p in pieces):
+        return tables.stacked(pieces)
+    columns = [column for piece in pieces for column in tables.as_cells(piece, name).columns]
+    return tables.Table.of_columns(columns, named=False)

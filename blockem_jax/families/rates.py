@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data
 from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
@@ -128,7 +128,7 @@ class Exponential(_Rates):
     def cell_log_probs(self, cells: Array) -> Array:
         return jnp.log(self.rate) - self.rate * cells
 
-    def survey(self, rows: Rows | None) -> Survey | None:
+    def survey(self, rows: Data | None) -> Survey | None:
         return None if rows is None else Survey.of_rows(rows, full=False)
 
     def _least_total(self, evidence: Evidence) -> ByColumn:

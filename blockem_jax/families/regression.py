@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from blockem_jax.data import arrays
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.tables import column_names
-from blockem_jax.families.base import Evidence, Faults, Gain, Points, read_table
+from blockem_jax.data import arrays, rounding
+from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.tables import Headed, Header, read_numbers, stacked
+from blockem_jax.families.base import Evidence, Faults, Gain, Points
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import log_peak, pair_products, pairs, unpack, with_ones
@@ -96,12 +96,11 @@ class LinearRegression(TableFamily):
 
     @classmethod
     def template(cls, data: Any, size: int, **options: Any) -> Self:
-        table = _joined(data, None, "x")
+        joined = _joined(data, None, "x")
+        table, names = joined.values, joined.header and joined.header.names
         if table.shape[1] < 2:
             raise ValueError("LinearRegression needs (x, y), or a table with y as its last column.")
         zeros = np.zeros((size, table.shape[1] - 1), arrays.float_type(table))
-        names = column_names(data[0]) if isinstance(data, tuple) else column_names(data)
-        names = (*names, "y") if names and isinstance(data, tuple) else names
         return cls(zeros, 0.0, 1.0, columns=names, **options)
 
     def read(self, data: Any, name: str) -> PyTree:
@@ -109,7 +108,7 @@ class LinearRegression(TableFamily):
 
     def mean(self, x: Any) -> Float[Array, "rows components"]:
         """Each component's line at the predictors `x`."""
-        table = read_table(x, self.columns and self.columns[:-1], "x")
+        table = read_numbers(x, self.columns and self.columns[:-1], "x").values
         table = arrays.to_device(table, self.coefficients.dtype)
         return product("tp,kp->tk", table, self.coefficients) + self.intercept[None]
 
@@ -214,7 +213,7 @@ class LinearRegression(TableFamily):
         blur = self._resolution(survey) / jnp.sqrt(self.variance)
         return blur / 16 + blur**2
 
-    def survey(self, rows: Rows | None) -> Survey | None:
+    def survey(self, rows: Data | None) -> Survey | None:
         return None if rows is None else Survey.of_rows(rows, full=True)
 
     def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
@@ -238,6 +237,18 @@ class LinearRegression(TableFamily):
     def supports(self, values: Array) -> Array:
         return can_be_squared(values)
 
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        if rounding.can_round(given, dtype):
+            lines: Any = jax.device_get(self)
+            rounding.refuse_lines(
+                np.asarray(given),
+                dtype,
+                lines.coefficients,
+                lines.intercept,
+                lines.variance,
+                self.label,
+            )
+
     def around(self, centres: Points, rows: Rows) -> Self:
         survey = Survey.of_rows(rows, full=False)
         variance = jnp.maximum(survey.reach[-1] ** 2 / 4, self._floor(survey))
@@ -249,15 +260,15 @@ class LinearRegression(TableFamily):
         return replace(statistics, moments=moments.widened(extra))
 
 
-def _joined(data: Any, columns: Any, name: str) -> Any:
+def _joined(data: Any, columns: Any, name: str) -> Headed:
     if not (isinstance(data, tuple) and len(data) == 2):
-        return read_table(data, columns, name)
-    x, y = read_table(data[0], columns and columns[:-1], "x"), read_table(data[1], None, "y")
-    if y.shape != (len(x), 1):
-        raise ValueError(f"y has shape {y.shape}, but needs one value for each of {len(x)} rows.")
-    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
-        return np.concatenate([x, y], axis=1)
-    return jnp.concatenate([arrays.to_device(a, arrays.float_type(x, y)) for a in (x, y)], axis=1)
+        return read_numbers(data, columns, name)
+    x = read_numbers(data[0], columns and columns[:-1], "x")
+    y, n_rows = read_numbers(data[1], None, "y").values, len(x.values)
+    if y.shape != (n_rows, 1):
+        raise ValueError(f"y has shape {y.shape}, but needs one value for each of {n_rows} rows.")
+    header = x.header and Header(columns or (*(x.header.names or ()), "y"))
+    return Headed(stacked([x.values, y]), header)
 
 
 class RegressionKernel(Kernel):

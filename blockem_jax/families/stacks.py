@@ -35,10 +35,15 @@ def all_features(kernels: Sequence[Kernel], values: PyTree) -> list[PyTree]:
     return [kernel.features(values) for kernel in kernels]
 
 
+def is_possible(score: Array) -> Array:
+    """Matrix products stand in a huge negative number for the logarithm of 0."""
+    return score > jnp.finfo(score.dtype).min / 4
+
+
 def normalise(scores: Scores, weights: PerRow | float = 1.0) -> tuple[Scores, PerRow]:
     """Responsibilities times `weights`, and the log normaliser: -inf for an impossible row."""
     peak = jax.lax.stop_gradient(jnp.max(scores, axis=0))
-    possible = peak > jnp.finfo(scores.dtype).min / 4
+    possible = is_possible(peak)
     masses = jnp.exp(scores - jnp.where(possible, peak, 0)[None])
     total = jnp.where(possible, jnp.sum(masses, axis=0), 1)
     return masses * (weights / total)[None], jnp.where(possible, peak + jnp.log(total), -jnp.inf)
@@ -49,6 +54,17 @@ def first_largest(scores: Scores) -> Int[Array, " tile"]:
     index = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 0)
     is_peak = ~(scores < jnp.max(scores, axis=0)[None])
     return jnp.min(jnp.where(is_peak, index, len(scores)), axis=0)
+
+
+def reader(groups: Sequence[Family]) -> Family:
+    """The stack that reads the data for all, which must agree on what its columns are."""
+    for setting in ("columns", "categories"):
+        if len(given := {getattr(group, setting, None) for group in groups} - {None}) > 1:
+            raise ValueError(
+                f"All components score the same cells, so they need the same {setting} in the same "
+                f"order, not {' and '.join(map(str, given))}."
+            )
+    return max(groups, key=lambda g: (bool(getattr(g, "categories", None)), bool(g.columns)))
 
 
 def accepts(groups: Sequence[Family], values: PyTree) -> PyTree:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.arrays import broadcast_parameter
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, Mask, Points
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.full import Gaussian
@@ -156,7 +156,7 @@ class StudentT(TableFamily):
         precision = jax.random.gamma(precision_key, half, dtype=half.dtype) / half
         return self.mean[labels] + offsets / jnp.sqrt(precision)[:, None]
 
-    def survey(self, rows: Rows | None) -> Survey:
+    def survey(self, rows: Data | None) -> Survey:
         return self._core.survey(rows)
 
     def project(self, survey: Survey) -> Self:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data
 from blockem_jax.families import stacks as stacking
 from blockem_jax.families.base import Evidence, Family
 from blockem_jax.families.composite import Composite
@@ -90,7 +90,7 @@ class Submixture(Composite):
         kernels = stacking.fast_kernels(self._inner_weights(), self.stacks[1:], survey[1:])
         return self._kernel(log_weights, kernels) if kernels else None
 
-    def survey(self, rows: Rows | None) -> PyTree:
+    def survey(self, rows: Data | None) -> PyTree:
         single = Trials(*jnp.ones((2, 1), self.weights.dtype))
         return single, *(stack.survey(rows) for stack in self.stacks[1:])
 
@@ -115,7 +115,7 @@ class Submixture(Composite):
         return stacking.sample(self.stacks[1:], key, table[labels, inner])
 
     def read(self, data: Any, name: str) -> PyTree:
-        return self.parts[1].read(data, name)
+        return stacking.reader(self.parts[1:]).read(data, name)
 
     def accepts(self, values: PyTree) -> PyTree:
         return stacking.accepts(self.parts[1:], values)

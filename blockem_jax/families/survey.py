@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data
 from blockem_jax.data.tiles import fold
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.elementary import epsilon, safe_divide
@@ -33,7 +33,7 @@ class _Reach(Statistics):
         return self
 
 
-def _largest(measure: Callable[[PyTree], Array], rows: Rows) -> Column:
+def _largest(measure: Callable[[PyTree], Array], rows: Data) -> Column:
     def of_tile(values: PyTree, _: Array) -> _Reach:
         sizes = measure(values)
         return _Reach(jnp.max(jnp.where(sizes > 0, sizes, 0), axis=0))
@@ -48,7 +48,7 @@ class Trials(NamedTuple):
     most: Column
 
     @classmethod
-    def of(cls, rows: Rows, trials: Callable[[PyTree], Array]) -> "Trials":
+    def of(cls, rows: Data, trials: Callable[[PyTree], Array]) -> "Trials":
         rows = jax.lax.stop_gradient(rows)
         some = rows.thinned(_FRAME_ROWS)
         mean, _ = overall_moments(trials(some.values), some.dense_weights(), full=False)
@@ -67,12 +67,12 @@ class Survey(eqx.Module):
     whitener: Float[Array, "dim dim"] | None
 
     @classmethod
-    def of_rows(cls, rows: Rows, full: bool) -> "Survey":
+    def of_rows(cls, rows: Data, full: bool) -> "Survey":
         rows = jax.lax.stop_gradient(rows)
         some = rows.thinned(_FRAME_ROWS)
         # The stand-in makes sure of one row of positive weight, and of next to no influence.
-        values = jnp.concatenate([some.values, rows.summary.stand_in[None]])
-        weights = jnp.append(some.dense_weights(), epsilon(values) * rows.summary.lightest)
+        values = jnp.concatenate([some.values, rows.stand_in[None]])
+        weights = jnp.append(some.dense_weights(), epsilon(values) * rows.lightest)
         centre, spread = overall_moments(values, weights, full)
         reach = _largest(lambda tile: jnp.abs(tile - centre[None]), rows)
         return cls.of_moments(centre, reach, spread if full else None)

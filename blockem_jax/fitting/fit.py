@@ -7,8 +7,9 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.streams import Chunk
 from blockem_jax.fitting.gradients import with_gradients
-from blockem_jax.fitting.host import Callback, Journal, burst, host_loop, warn_unless_converged
+from blockem_jax.fitting.host import Callback, Journal, burst, handed_over, host_loop
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import Run, begin, compiled_loop
 from blockem_jax.fitting.status import Status
@@ -20,10 +21,10 @@ from blockem_jax.fitting.task import (
     Task,
     read_task,
     refuse_host_options,
-    refuse_rounded_fit,
 )
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast, refuse_model
+from blockem_jax.models.preparing import finished
 from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
@@ -65,16 +66,17 @@ def fit(
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
     if not isinstance(checkpoint, Journal | None):
         raise TypeError(f"checkpoint must be a Checkpoint(path), not {checkpoint!r}.")
-    task = read_task(model, data, solver, sample_weight, tol, validation, patience, labels)
-    fixed = held_constant(task)
+    keep = callback is not None or is_traced(key)  # a callback could change the data
+    chunk = Chunk(data, sample_weight, labels)
+    task = read_task(model, chunk, solver, tol, validation, patience, keep)
+    fixed = held_constant(task.bare())
     run = set_out(fixed, held_constant(model), key)
     if is_traced((run, task, model)):
         refuse_host_options(task, callback, progress, checkpoint)
-        return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task, model)
-    result = host_loop(task, run, max_rounds, callback, progress, began, checkpoint)
-    refuse_rounded_fit(result.model, data, task.rows)
-    warn_unless_converged(result, task)
-    return result
+        return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task.bare(), model)
+    return handed_over(
+        host_loop(fixed, run, max_rounds, callback, progress, began, checkpoint), task
+    )
 
 
 def iterates(
@@ -89,7 +91,8 @@ def iterates(
 
     The sequence is endless unless the fit fails; the generator then returns the `Status`.
     """
-    task = read_task(model, data, solver or EM(), sample_weight, None)
+    given = read_task(model, Chunk(data, sample_weight), solver or EM(), None, keep=True)
+    task = given.bare()
     run = set_out(task, model, key)
     if is_traced((run, task)):
         raise TypeError("iterates runs on the host. Under a transform, scan over solver.step.")
@@ -98,9 +101,8 @@ def iterates(
         yield run.state.model
         while run.going:
             run, history = burst(task, run, 1)
-            task.checked(run, run.state.model)
             if history.accepted[0]:
-                yield run.state.model
+                yield finished(run.state.model, run.state.model, given.rows)
         return Status(int(run.status))
 
     return generate(run)
@@ -111,4 +113,4 @@ def set_out(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
     run = begin(task, model, as_key(key))
     if not is_traced(run.status) and int(run.status) == Status.INVALID_INPUT:
         refuse_model(model)
-    return run if is_traced(run) else task.checked(run, model)
+    return run

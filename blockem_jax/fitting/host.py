@@ -1,10 +1,11 @@
 """The host loop: warnings, the progress bar, callbacks and Ctrl-C."""
 
 import abc
+import contextlib
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,11 @@ from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
 from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
 from blockem_jax.fitting.task import Task
+from blockem_jax.fitting.validation import refuse_impossible
+from blockem_jax.models.preparing import finished
+from blockem_jax.models.scoring import first_impossible
 from blockem_jax.numerics.control import replace, take
+from blockem_jax.numerics.hosting import services_in
 
 # Quick rounds run in bursts, so that dispatch does not dominate and Ctrl-C still acts promptly.
 _LONGEST_BURST = 64
@@ -81,7 +86,12 @@ def host_loop(
     first, nothing = burst(task, run, 0)
     latest = (first, [nothing]) if journal is None else journal.resume(task, (first, [nothing]))
     done, size, interrupted = int(latest[0].rounds), 1, False
-    with progress_bar(progress, max_rounds, "round") as bar:
+    # Processes must agree, so they cannot go by a clock. A stream that fails would lose its burst.
+    by_clock = jax.process_count() == 1 and not services_in(task)
+    with (
+        carrying(lambda: latest[0].state.model),
+        progress_bar(progress, max_rounds, "round") as bar,
+    ):
         bar.update(done)
         try:
             while (
@@ -90,7 +100,7 @@ def host_loop(
                 started = time.perf_counter()
                 run, history = burst(task, latest[0], min(size, max_rounds - done))
                 # One name for both, so that Ctrl-C cannot land between their updates.
-                latest = task.checked((run, [*latest[1], history]), run.state.model)
+                latest = run, [*latest[1], history]
                 now, ran = time.perf_counter(), len(history.verdict)
                 done += ran
                 objective = float(history.objective[-1])
@@ -102,36 +112,58 @@ def host_loop(
                     verdict = Verdict(int(history.verdict[-1]))
                     answer = callback(Round(done, run.state.model, objective, verdict, now - began))
                     interrupted = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
-                elif jax.process_count() == 1:  # processes must agree, so they cannot go by a clock
+                elif by_clock:
                     size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
         except KeyboardInterrupt:
             interrupted = True
         finally:
             if journal is not None:
                 journal.record(latest, force=True)
-    run, pieces = latest
-    history = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pieces))
-    result = task.checked(conclude(task, run, history), run.state.model)
+        run, pieces = latest
+        history = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pieces))
+        result = conclude(task, run, history)
     status = Status(int(result.status))
     if interrupted and status == Status.MAX_ROUNDS:
         status = Status.INTERRUPTED
     return replace(result, status=status)
 
 
-def warn_unless_converged(result: Result, task: Task) -> None:
+@contextlib.contextmanager
+def carrying(model: Callable[[], Any]) -> Iterator[None]:
+    """Give any error the model so far, so that the fit is not lost."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)["model"] = model()
+        error.add_note("The last good model of the fit is this error's `model`.")
+        raise
+
+
+def handed_over(result: Result, task: Task, is_ranked: bool = False) -> Result:
+    """The end of a fit on the host. `is_ranked` says that it was chosen among others."""
+    finished(result, result.model, task.rows)
+    if (held_out := task.held_out) is not None:
+        with carrying(lambda: result.model):
+            finished(result, result.model, held_out.rows)
+            is_used = (is_ranked or held_out.decides) and np.isfinite(result.objective)
+            if is_used and result.validation == -np.inf:
+                refuse_impossible(result.model, held_out.rows)
+    _warn_unless_converged(result, task)
+    return result
+
+
+def _warn_unless_converged(result: Result, task: Task) -> None:
     """With `tol=None` the user asked for every round, so using them all is no surprise."""
     status, rows = result.status, task.rows
     as_asked = status == Status.MAX_ROUNDS and task.tol == -np.inf
     if status in (Status.CONVERGED, Status.STOPPED_EARLY) or as_asked:
         return
     message = f"The fit stopped with {status} after {int(result.rounds)} rounds. {status.message}"
-    if status == Status.INVALID_MARGINAL and rows.feed is None and jax.process_count() == 1:
-        scores = np.asarray(jax.jit(type(result.model).row_log_probs)(result.model, rows))
-        impossible = ~np.isfinite(scores) & (np.asarray(rows.dense_weights()) > 0)
-        if impossible.any():
-            message += f" The first such row is row {impossible.argmax()}."
+    if status == Status.INVALID_MARGINAL:
+        if (row := first_impossible(result.model, rows)) is not None:
+            message += f" The first such row is row {row}."
     elif status == Status.NO_UPDATE:
         message += (
             f" The last verdict was {Verdict(int(result.history.verdict[int(result.rounds) - 1]))}."
         )
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -12,9 +12,10 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.shards import Split
+from blockem_jax.data.sources.sharded import Split
+from blockem_jax.data.streams import Chunk
 from blockem_jax.fitting.gradients import with_gradients
-from blockem_jax.fitting.host import Callback, host_loop, progress_bar, warn_unless_converged
+from blockem_jax.fitting.host import Callback, handed_over, host_loop, progress_bar
 from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import begin, compiled_loop
@@ -28,14 +29,14 @@ from blockem_jax.fitting.task import (
     Task,
     read_task,
     refuse_host_options,
-    refuse_rounded_fit,
     require_model,
 )
 from blockem_jax.models.base import LatentModel, count_parameters
 from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.preparing import prepare
+from blockem_jax.models.preparing import read_rows
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import held_constant, is_traced, replace
+from blockem_jax.numerics.hosting import services_in
 from blockem_jax.solvers.base import Solver
 
 MakeStart = Callable[[PRNGKeyArray], LatentModel]
@@ -76,17 +77,17 @@ def fit_restarts(
     began = time.perf_counter()
     keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
-    known = (sample_weight, labels)
-    make_start, template, rows = _starts(family, x, n_components, known, init_options, keys[0])
-    moving = read_task(template, rows, solver, None, tol, validation, patience)
-    task = held_constant(moving)
+    chunk, keep = Chunk(x, sample_weight, labels), callback is not None or is_traced(keys)
+    make_start, template, rows = _starts(family, chunk, n_components, init_options, keys[0], keep)
+    moving = read_task(template, Chunk(rows), solver, tol, validation, patience, keep)
+    task = held_constant(moving.bare())
     n_kept = len(keys)
     if screen_rounds is not None:
         screen_rounds = min(as_count(screen_rounds, "screen_rounds"), max_rounds)
         n_kept = math.ceil(n_kept * as_real(keep_fraction, "keep_fraction", high=1, open_low=True))
     split = None if mesh is None else Split.over(mesh)
-    singly = callback is not None or task.solver.is_eager or rows.feed is not None
-    if split is not None and (singly or rows.split is not None):
+    singly = callback is not None or task.solver.is_eager or bool(services_in(task))
+    if split is not None and (singly or not rows.source.is_local):
         raise ValueError(
             "A mesh spreads restarts over its devices, each with all the rows. That rules out "
             "streams, sharded rows, callbacks and timing."
@@ -101,7 +102,7 @@ def fit_restarts(
 
     def alone(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
         start = cast(make_start(keys[0]), task.rows.dtype)
-        run = task.checked(begin(task, start, keys[0]), start)
+        run = begin(task, start, keys[0])
         result = host_loop(task, run, n_rounds, callback, False, began)
         return result, Marks.of(result)
 
@@ -119,21 +120,19 @@ def fit_restarts(
     else:
         result, _ = run_all(keys, max_rounds)
     if traced:
-        return with_gradients(result, moving, template)
+        return with_gradients(result, moving.bare(), template)
     if result.status == Status.INVALID_INPUT:
         refuse_model(make_start(keys[0]))
-    refuse_rounded_fit(result.model, x, task.rows)
-    warn_unless_converged(result, task)
-    return result
+    return handed_over(result, moving, is_ranked=True)
 
 
 def _starts(
     family: Any,
-    x: Any,
+    chunk: Chunk,
     n_components: Any,
-    known: tuple[Any, Any],
     options: dict[str, Any],
     key: PRNGKeyArray,
+    keep: bool,
 ) -> tuple[MakeStart, Any, Rows]:
     """The function from key to start, a model shaped like the starts, and the prepared data."""
     if callable(family) and not isinstance(family, type):
@@ -142,11 +141,11 @@ def _starts(
                 f"Unexpected options {sorted(options)}: your function makes the starts."
             )
         first = family(key)
-        return family, first, prepare(require_model(first), x, *known)
+        return family, first, read_rows(require_model(first), chunk, keep=keep)
     starter = (
         family
         if isinstance(family, Starter)
-        else Starter.of(family, x, n_components, *known, **options)
+        else Starter.of(family, chunk, n_components, keep, **options)
     )
     return starter.start, starter.template, starter.rows
 

@@ -39,11 +39,11 @@ class Run(NamedTuple):
 @program
 def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
     rows, held_out = task.rows, task.held_out
-    valid = rows.summary.valid & is_sound(model) & ~jnp.isnan(task.tol)
+    valid = rows.valid & is_sound(model) & ~jnp.isnan(task.tol)
     state = task.solver.start(model.project(rows), rows, key)
     watch = None
     if held_out is not None:
-        valid, watch = valid & held_out.rows.summary.valid, Watch.of(state, held_out)
+        valid, watch = valid & held_out.rows.valid, Watch.of(state, held_out)
     # Even a refused fit returns finite parameters.
     state = replace(state, model=choose(valid, state.model, jax.tree.map(jnp.nan_to_num, model)))
     status = gate.first_true(
@@ -74,12 +74,18 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
     tol = jnp.asarray(task.tol, task.rows.dtype)
     trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, limits)
     converged = jnp.where(task.by_change, jnp.abs(run.trend.change) < tol, converged)
-    watch, overfits = run.watch, jnp.array(False)
+    watch, overfits, unscorable = run.watch, jnp.array(False), jnp.array(False)
     if watch is not None and task.held_out is not None:
         watch, overfits = watch.after(state, task.held_out)
+        # A row that the first round rules out is one that the data does, so no later round helps.
+        unscorable = (run.rounds == 0) & jnp.isneginf(watch.latest_score) & task.held_out.decides
     trend, watch = choose(accepted, (trend, watch), (run.trend, run.watch))
     status = gate.first_true(
-        [(accepted & converged, Status.CONVERGED), (accepted & overfits, Status.STOPPED_EARLY)],
+        [
+            (accepted & unscorable, Status.INVALID_MARGINAL),
+            (accepted & converged, Status.CONVERGED),
+            (accepted & overfits, Status.STOPPED_EARLY),
+        ],
         gate.failure(verdict, report, rejections, limits),
     )
     entry = History(
@@ -121,12 +127,12 @@ def _blank_entry(shape: jax.ShapeDtypeStruct) -> Array:
     return jnp.full(shape.shape, jnp.nan if is_real else int(Verdict.NOT_RUN), shape.dtype)
 
 
-@jax.jit
+@program
 def _exact_state(model: LatentModel, rows: Rows) -> State:
     return State.of(model, model.expect(rows), rows)
 
 
-@jax.jit
+@program
 def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
     is_latest, astray = run.status != Status.STOPPED_EARLY, jnp.array(False)
     if (allowed := task.solver.allowed_gain(exact.model, task.rows)) is not None:
@@ -150,7 +156,7 @@ def _details(task: Task, state: State) -> PyTree:
     return task.solver.details(state, task.rows)
 
 
-_held_out_score = jax.jit(HeldOut.score)
+_held_out_score = program(HeldOut.score)
 
 
 def conclude(task: Task, run: Run, history: History) -> Result:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from blockem_jax.data.rows import Rows, Summary
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Points
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
@@ -32,13 +33,17 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
     size, first, live = template.n_components, template.groups[0], template.weights > 0
     sample_key, centre_key = jax.random.split(key)
     sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
-    weights = sample.dense_weights() / sample.summary.total_weight
+    weights = sample.dense_weights() / sample.total_weight
     centre, variance = overall_moments(first.points(sample.values), weights, full=False)
     centred = jnp.nan_to_num(first.points(sample.values) - centre[None]).T
+
+    def cover(model: Mixture) -> Mixture:
+        return covering_more(model, template, sample) if len(sample) < len(rows) else model
+
     broad = partial(_around, template, sample)
     if method == "given":
         # Each pass is centred on the means of the one before, which recovers their digits.
-        model = broad(jnp.tile(centre, (size, 1)))
+        model = cover(broad(jnp.tile(centre, (size, 1))))
         return _refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
 
     anchors = None if rows.labels is None else _label_means(template, rows, centre)
@@ -51,14 +56,9 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
         centres = kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
         model = broad(centres)
         if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
-            return model
-        return _refine(
-            model,
-            sample,
-            kmeans.nearest(centres - centre[None], centred, live),
-            np.ones(1, bool),
-            True,
-        )[0]
+            return cover(model)
+        labels = kmeans.nearest(centres - centre[None], centred, live)
+        return cover(_refine(model, sample, labels, np.ones(1, bool), soften=True)[0])
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         scaling, key = choice
@@ -72,10 +72,17 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
 
     scalings = _scalings(centred, variance, weights, size, first.shares_units)
     models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
-    model = take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf)))
+    model = cover(take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf))))
     if rows.labels is None:
         return model
     return _refine(model, rows, rows.labels, np.ones(2, bool))[0]
+
+
+def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
+    """`model` with room for outcomes that the `sample` lacks: half a row of the even `template`."""
+    share = jnp.full_like(model.weights, 0.5 / len(sample))
+    parts = zip(model.groups, template.groups, split(share, model.groups), strict=True)
+    return model.rebuilt(model.weights, [a.overlaid(a.hedged(b, own)) for a, b, own in parts])
 
 
 def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike: bool) -> Array:
@@ -117,18 +124,15 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
         rows = rows.thinned(most)
         if rows.weights is None:
             return rows
-        stand_in = take(rows.summary.stand_in, None)
-        return replace(rows, values=choose(rows.weights > 0, rows.values, stand_in))
+        stand_in = take(rows.stand_in, None)
+        return rows.edited(values=choose(rows.weights > 0, rows.values, stand_in))
     strata = jnp.arange(most, dtype=rows.dtype)
     positions = (strata + jax.random.uniform(key, (most,), rows.dtype)) / most
     if rows.weights is None:
         index = jnp.minimum((positions * len(rows)).astype(jnp.int32), len(rows) - 1)
     else:
         index = kmeans.draw(rows.weights, positions)
-    drawn = rows.gathered(index)
-    values, labels = drawn.values, drawn.labels
-    summary = replace(Summary.of(values, None, rows.dtype), survey=rows.summary.survey)
-    return Rows(values, None, summary, labels)
+    return rows.gathered(index).edited(weights=None).recounted()
 
 
 def _refine(
@@ -143,17 +147,17 @@ def _refine(
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
         own = rows
         if shares is None:
-            own = replace(rows, labels=jnp.where(from_given, given, -1))
+            own = rows.edited(labels=jnp.where(from_given, given, -1))
             if rows.labels is not None:
-                own = replace(rows, labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
+                own = rows.edited(labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
         seen, _ = sweep(model.weights, model.groups, own, given=shares)
         statistics = seen.statistics
         if soften:
             pairs = zip(model.groups, statistics.groups, strict=True)
-            softened = tuple(group.soften(sums, rows.summary.mean_weight) for group, sums in pairs)
+            softened = tuple(group.soften(sums, rows.mean_weight) for group, sums in pairs)
             statistics = statistics._replace(groups=softened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.
-        counts = jnp.where(statistics.counts == 0, rows.summary.lightest, statistics.counts)
+        counts = jnp.where(statistics.counts == 0, rows.lightest, statistics.counts)
         counts = jnp.where(model.weights > 0, counts, 0)
         weights = full_update(counts) + 0 * counts  # NaN assignments must show
         stepped = Update(model, statistics, own, given=shares).maximise()

@@ -12,15 +12,17 @@ from jaxtyping import Array, PRNGKeyArray
 from blockem_jax.data.arrays import float_type, to_device
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.options import as_count, as_key
-from blockem_jax.data.rows import Rows, Summary
-from blockem_jax.data.streams import as_stream
-from blockem_jax.families.product import template_for
-from blockem_jax.fitting.search import search
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.sources.memory import InMemory
+from blockem_jax.data.streams import Chunk, as_stream
+from blockem_jax.data.tables import collected
+from blockem_jax.families.product import settled_for, template_for
+from blockem_jax.fitting.search import covering_more, search
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.preparing import prepare
+from blockem_jax.models.preparing import given_data, read_rows
 from blockem_jax.numerics.control import held_constant, is_traced, replace
-from blockem_jax.numerics.programs import program
+from blockem_jax.numerics.programs import program_with_static
 
 
 def init(
@@ -51,17 +53,13 @@ def init(
 
     Other keywords go to the family, such as `missing`, `prior`, `tied` and `min_variance`.
     """
-    return Starter.of(
-        family,
-        x,
-        n_components,
-        sample_weight,
-        labels,
-        method,
-        responsibilities,
-        weight_prior,
-        **options,
-    ).start(as_key(key))
+    options |= {
+        "method": method,
+        "responsibilities": responsibilities,
+        "weight_prior": weight_prior,
+    }
+    chunk, keep = Chunk(x, sample_weight, labels), is_traced((key, responsibilities))
+    return Starter.of(family, chunk, n_components, keep, **options).start(as_key(key))
 
 
 class Starter(eqx.Module):
@@ -76,10 +74,10 @@ class Starter(eqx.Module):
     def of(
         cls,
         family: Any,
-        x: Any,
+        chunk: Chunk,
         n_components: Any,
-        sample_weight: Any = None,
-        labels: Any = None,
+        keep: bool = False,
+        /,
         method: str = "kmeans",
         responsibilities: Any = None,
         weight_prior: Any = None,
@@ -87,11 +85,12 @@ class Starter(eqx.Module):
     ) -> "Starter":
         if method not in ("kmeans", "random"):
             raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
-        if labels is not None and responsibilities is not None:
+        if chunk.labels is not None and responsibilities is not None:
             raise ValueError("Give labels or responsibilities, not both.")
         options = {name: value for name, value in options.items() if value is not None}
-        template = _template(family, x, n_components, weight_prior, options)
-        rows, size = prepare(template, x, sample_weight, labels), template.n_components
+        chunk = chunk._replace(data=collected(chunk.data))
+        template = _template(family, chunk.data, n_components, weight_prior, options)
+        rows, size = read_rows(template, chunk, keep=keep), template.n_components
         if len(rows) < size:
             raise ValueError(
                 f"x has {len(rows)} rows, fewer than n_components, {size}. "
@@ -99,8 +98,8 @@ class Starter(eqx.Module):
             )
         if responsibilities is not None:
             responsibilities, method = as_responsibilities(responsibilities, rows, size), "given"
-        elif rows.labels is not None and not is_traced(rows.labels) and rows.labels.min() >= 0:
-            method = "given"
+        elif (labels := rows.source.held.labels) is not None and not is_traced(labels):
+            method = "given" if labels.min() >= 0 else method
         return cls(cast(template, rows.dtype), rows, responsibilities, method)
 
     def with_live(self, count: int) -> "Starter":
@@ -111,22 +110,18 @@ class Starter(eqx.Module):
         )
 
     def start(self, key: PRNGKeyArray) -> Mixture:
-        model = _start(replace(self, rows=_in_memory(self.rows)), key)
+        rows = self.rows.bare()
+        if not rows.source.is_resident:  # a stream's sample stands for all of it
+            rows = rows.on(InMemory(rows.source.held, rows.dtype)).recounted()
+        model = _start(replace(self, rows=rows), key, len(rows) < len(self.rows))
         refuse_model(model)
         return model
 
 
-def _in_memory(rows: Rows) -> Rows:
-    """A stream's sample stands for all of it."""
-    if rows.feed is None:
-        return rows
-    summary = replace(Summary.of(rows.values, rows.weights, rows.dtype), survey=rows.summary.survey)
-    return replace(rows, summary=summary, feed=None)
-
-
 def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) -> Mixture:
+    x = given_data(x) if isinstance(x, Rows) else x
     stream = as_stream(x)
-    data = x.values if isinstance(x, Rows) else stream.peek() if stream else x
+    data = stream.peek() if stream else x
     is_several = isinstance(n_components, list | tuple)
     if is_several and not (isinstance(family, list | tuple) and len(family) == len(n_components)):
         raise ValueError(f"n_components is {n_components}, so family must be a list as long.")
@@ -134,6 +129,7 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
     pairs = zip(family if is_several else [family], sizes, strict=True)
     groups = []
     for kind, size in pairs:
+        kind = settled_for(kind, data)
         group = template_for(kind, data, size, options)
         if stream and group.looks_at_values and not stream.endless:
             for later in stream.filled_data():
@@ -143,16 +139,17 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
     return Mixture(even, groups if is_several else groups[0], prior=prior)
 
 
-@program
-def _start(starter: Starter, key: PRNGKeyArray) -> Mixture:
+@program_with_static("is_sample")
+def _start(starter: Starter, key: PRNGKeyArray, is_sample: bool) -> Mixture:
     fixed = held_constant(starter)
     model = search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)
+    model = covering_more(model, fixed.template, fixed.rows) if is_sample else model
 
     def linked(found: Array, given: Array) -> Array:
         """Gradients reach the priors and floors that the template holds, but not the data."""
         if not eqx.is_inexact_array(found):
             return found
         found = found + (given - jax.lax.stop_gradient(given))
-        return jnp.where(fixed.rows.summary.valid, found, jnp.nan)
+        return jnp.where(fixed.rows.valid, found, jnp.nan)
 
-    return fixed.rows.everywhere(jax.tree.map(linked, model, starter.template))
+    return fixed.rows.source.everywhere(jax.tree.map(linked, model, starter.template))

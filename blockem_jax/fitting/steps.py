@@ -2,28 +2,27 @@
 
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
-from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.preparing import prepare
-from blockem_jax.numerics.control import replace
+from blockem_jax.models.preparing import finished, read_rows
+from blockem_jax.numerics.control import is_traced, replace
+from blockem_jax.numerics.programs import program
 
 Model = TypeVar("Model", bound=LatentModel)
 
 
 def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple[PyTree, Scalar]:
     """The expected statistics of `data`, and the objective that `fit` reports."""
-    rows = prepare(model, data, sample_weight)
-    model = cast(model, rows.dtype)
-    refuse_model(model)
-    return raise_source_error(_e_step(model, rows), rows)
+    rows = read_rows(model, Chunk(data, sample_weight))
+    refuse_model(converted := cast(model, rows.dtype))
+    return finished(_e_step(converted, rows.bare()), model, rows)
 
 
 def m_step(
@@ -35,7 +34,7 @@ def m_step(
     a `mask` of K booleans, only those components of a mixture change, and the other weights keep
     their ratios.
     """
-    rows = prepare(model, data, sample_weight)
+    rows = read_rows(model, Chunk(data, sample_weight), keep=is_traced((statistics, mask)))
     if mask is not None:
         if not isinstance(model, Mixture):
             raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")
@@ -47,19 +46,21 @@ def m_step(
                 f"mask must be {model.n_components} booleans, one for each component, but has "
                 f"shape {mask.shape} and dtype {mask.dtype}."
             )
-    return raise_source_error(_m_step(cast(model, rows.dtype), statistics, rows, mask), rows)
+    stepped = _m_step(cast(model, rows.dtype), statistics, rows.bare(), mask)
+    return finished(stepped, stepped, rows)
 
 
-@jax.jit
+@program
 def _e_step(model: LatentModel, rows: Rows) -> tuple[PyTree, Scalar]:
     expectation = model.expect(rows)
     return expectation.statistics, expectation.objective(model, rows)
 
 
-@jax.jit
+@program
 def _m_step(model: Any, statistics: PyTree, rows: Rows, mask: Bool[Array, " blocks"] | None) -> Any:
     if mask is None:
         return model.m_step(statistics, rows)
     # Statistics may come from part of the data, or be averaged, so they set the total.
-    summary = replace(rows.summary, total_weight=jnp.sum(statistics.counts))
-    return Update(model, statistics, replace(rows, summary=summary), mask).maximise()
+    return Update(
+        model, statistics, replace(rows, total_weight=jnp.sum(statistics.counts)), mask
+    ).maximise()

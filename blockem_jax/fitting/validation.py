@@ -1,23 +1,60 @@
 """Early stopping on held-out data."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from blockem_jax.data.options import NEVER
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.numerics.control import choose, replace
+from blockem_jax.models.preparing import read_rows
+from blockem_jax.models.scoring import first_impossible
+from blockem_jax.numerics.control import choose, is_traced, replace
 from blockem_jax.solvers.base import Flag, State
+
+
+def read_validation(model: LatentModel, validation: Any, rows: Rows, keep: bool = False) -> Rows:
+    """Held-out data, to go with the training `rows`."""
+    try:
+        held = read_rows(model, Chunk(validation), dtype=rows.dtype, keep=keep or is_traced(rows))
+        # A model without names of its own takes columns by position.
+        for own, other in zip(
+            *(r.origin.headers if r.origin else () for r in (held, rows)), strict=False
+        ):
+            if own and other and own.names and other.names and own.names != other.names:
+                raise ValueError(
+                    f"Its columns are {list(own.names)}, and the data's {list(other.names)}. Give "
+                    "both the same columns, in the same order."
+                )
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In validation: {error}") from None
+    return held
+
+
+def refuse_impossible(model: LatentModel, held: Rows) -> NoReturn:
+    """For a score of -inf, by which no model can be chosen."""
+    row = first_impossible(model, held)
+    raise ValueError(
+        f"In validation: {'Some row' if row is None else f'Row {row}'} is impossible under the "
+        "fitted model, most likely for a value that no training row has. Give the family a "
+        "prior, such as Beta(2, 2) or Dirichlet(2), or move that row to the training data."
+    )
 
 
 class HeldOut(NamedTuple):
     rows: Rows
     patience: ArrayLike
 
+    @property
+    def decides(self) -> Flag:
+        """Whether the scores can stop the fit, or are only recorded."""
+        return jnp.asarray(self.patience) < NEVER
+
     def score(self, model: LatentModel) -> Scalar:
         """The log-likelihood per unit of weight. Nothing uses the statistics, so none are made."""
-        return model.expect(self.rows).log_likelihood / self.rows.summary.total_weight
+        return model.expect(self.rows).log_likelihood / self.rows.total_weight
 
 
 class Watch(NamedTuple):
@@ -38,5 +75,4 @@ class Watch(NamedTuple):
         now = Watch.of(state, held_out)
         stale = self._replace(latest_score=now.latest_score, rounds_since=self.rounds_since + 1)
         watch = choose(now.best_score > self.best_score, now, stale)
-        # A score that is -inf throughout says nothing about when to stop.
-        return watch, (watch.rounds_since >= held_out.patience) & jnp.isfinite(watch.best_score)
+        return watch, watch.rounds_since >= held_out.patience

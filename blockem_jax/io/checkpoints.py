@@ -106,7 +106,21 @@ def _identity(task: Task, run: Run) -> dict[str, list[Any]]:
 
     def witness(rows: Rows) -> list[Any]:
         few = jax.jit(Rows.thinned, static_argnums=1)(rows, _WITNESS_ROWS)
-        return [str(rows.summary.n_rows), *described((few.values, few.labels, rows.summary))]
+        return [
+            str(rows.total_rows),
+            *described(
+                (
+                    few.values,
+                    few.labels,
+                    rows.total_weight,
+                    rows.lightest,
+                    rows.mean_weight,
+                    rows.stand_in,
+                    rows.valid,
+                    rows.survey,
+                )
+            ),
+        ]
 
     # Measured costs differ from run to run, and the saved state has its own.
     solver = (

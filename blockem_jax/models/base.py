@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from blockem_jax.data.arrays import as_numbers
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.tables import read_arrays
 from blockem_jax.data.tiles import fold, map_rows
 from blockem_jax.families.base import Faults
-from blockem_jax.models.preparing import score_rows
+from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics.elementary import epsilon, weighted
 
 Scalar = Float[Array, ""]
@@ -29,7 +29,7 @@ class Expectation(NamedTuple):
 
     def objective(self, model: "LatentModel", rows: Rows) -> Scalar:
         total = self.log_likelihood + model.log_prior() if model.has_prior else self.log_likelihood
-        return total / rows.summary.total_weight
+        return total / rows.total_weight
 
 
 class Health(NamedTuple):
@@ -79,7 +79,7 @@ class LatentModel(eqx.Module):
     def q_gain(self, candidate: Self, statistics: PyTree, rows: Rows) -> tuple[Scalar, Scalar]:
         """Q(candidate) - Q(self), and the size of the terms that cancel in working it out."""
         own = self.q(self, statistics, rows)
-        return self.q(candidate, statistics, rows) - own, jnp.abs(own) + rows.summary.total_weight
+        return self.q(candidate, statistics, rows) - own, jnp.abs(own) + rows.total_weight
 
     def expect(self, rows: Rows) -> Expectation:
         """The E-step over all of `rows`."""
@@ -144,8 +144,8 @@ class LatentModel(eqx.Module):
         """Whether the M-step needs only the statistics, and never reads the rows again."""
         return True
 
-    def survey(self, rows: Rows | None) -> PyTree:
-        """Anything to measure once for a fit; it comes back as `rows.summary.survey`."""
+    def survey(self, rows: Data | None) -> PyTree:
+        """Anything to measure once for a fit; it comes back as `rows.survey`."""
         return None
 
     def project(self, rows: Rows) -> Self:
@@ -157,9 +157,7 @@ class LatentModel(eqx.Module):
 
     def read(self, data: Any, name: str) -> PyTree:
         """The user's data as arrays with one leading row axis."""
-        return jax.tree.map(
-            lambda leaf: as_numbers(leaf, name), data, is_leaf=lambda node: isinstance(node, list)
-        )
+        return read_arrays(data, name)
 
     def check_shapes(self, values: PyTree) -> None:
         """Raise if the shapes of the model, or of `values` unless that is None, are wrong."""

@@ -1,6 +1,5 @@
 """Checking data against a model: an error on the host, a flag under a JAX transform."""
 
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from blockem_jax.data import arrays
-from blockem_jax.data.rows import Rows, Summary
+from blockem_jax.data import arrays, rounding
+from blockem_jax.data.rows import Data
+from blockem_jax.data.sources.base import Source
 from blockem_jax.data.tiles import fold
 from blockem_jax.families.base import Faults
 from blockem_jax.numerics.control import held_constant, is_traced, replace
@@ -22,26 +22,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def shared_length(given: PyTree, name: str) -> int:
-    shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
-        raise ValueError(
-            f"Every array in {name} needs the same number of rows on its first axis, but the "
-            f"shapes are {shapes}."
-        )
-    return shapes[0][0]
+def refuse_rounded_columns(model: "LatentModel", unrounded: PyTree, dtype: np.dtype) -> None:
+    for path, table in jax.tree.leaves_with_path(unrounded):
+        if jnp.issubdtype(table.dtype, jnp.floating) or not model.keeps_integers:
+            rounding.refuse_columns(table, dtype, lambda n, at=path: model.explain(at, n)[0])  # type: ignore[misc]
 
 
-def converted(leaf: arrays.AnyArray, dtype: np.dtype, name: str, model: "LatentModel") -> Any:
-    if model.keeps_integers and not jnp.issubdtype(leaf.dtype, jnp.floating):
-        return arrays.as_integers(leaf, name)
-    return arrays.as_type(leaf, dtype)
-
-
-def refuse_rounded(model: "LatentModel", given: PyTree, dtype: np.dtype) -> None:
-    if not model.keeps_integers:
-        for path, table in jax.tree.leaves_with_path(given):
-            arrays.refuse_rounded_columns(table, dtype, lambda n, at=path: model.explain(at, n)[0])  # type: ignore[misc]
+def refuse_rounded_clusters(model: "LatentModel", unrounded: PyTree, dtype: np.dtype) -> None:
+    """Raise if `dtype` cannot resolve the model's components, or the rows around them."""
+    if not is_traced((model, unrounded)) and rounding.any_can_round((model, unrounded), dtype):
+        model.refuse_rounding(unrounded, dtype)
 
 
 def cast(model: T, dtype: np.dtype) -> T:
@@ -50,7 +40,7 @@ def cast(model: T, dtype: np.dtype) -> T:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, float) or eqx.is_inexact_array(leaf):
             return arrays.to_device(leaf if eqx.is_array(leaf) else np.asarray(leaf), dtype)
-        return leaf
+        return arrays.owned(leaf)
 
     return jax.tree.map(convert, model)
 
@@ -60,16 +50,20 @@ def working_type(model: "LatentModel", given: PyTree) -> np.dtype:
     return arrays.float_type(*parameters, *jax.tree.leaves(given))
 
 
-@partial(jax.jit, static_argnames="dtype")
-def checked_summary(model: "LatentModel", rows: Rows, dtype: np.dtype) -> Summary:
-    summary = Summary.of(rows.values, rows.weights, dtype)
+def checked(model: "LatentModel", source: Source) -> Data:
+    """The rows with their totals, and whether they and their weights are `valid`."""
+    data = Data.of(source)
 
     def count_bad(tile: PyTree, _: Array) -> Array:
         good = [jnp.all(ok) for ok in jax.tree.leaves(model.supports(tile))]
         return (~jnp.all(jnp.array(good))).astype(jnp.int32)
 
-    bad_tiles = fold(count_bad, replace(rows, summary=summary), rows.width)
-    return replace(summary, valid=summary.valid & (bad_tiles == 0))
+    return replace(data, valid=data.valid & (fold(count_bad, data, data.width) == 0))
+
+
+@program
+def is_valid(model: "LatentModel", source: Source) -> Bool[Array, ""]:
+    return checked(model, source).valid
 
 
 def refuse_total(total: Any, dtype: np.dtype) -> None:
@@ -80,26 +74,17 @@ def refuse_total(total: Any, dtype: np.dtype) -> None:
         )
 
 
-def refuse_piece(
-    model: "LatentModel", values: PyTree, weights: Any, dtype: np.dtype, first: int
+def refuse_rows(
+    model: "LatentModel", source: Source, given: PyTree, name: str, first: int = 0
 ) -> None:
-    """`refuse_rows` for part of a stream, which may have no weight at all."""
-    if weights is None or np.any(weights != 0):
-        rows = Rows.unchecked(values, weights)
-        summary = checked_summary(cast(model, dtype), rows, dtype)
-        refuse_rows(model, replace(rows, summary=summary), values, "data", first)
-
-
-def refuse_rows(model: "LatentModel", rows: Rows, given: PyTree, name: str, first: int = 0) -> None:
-    """Raise if the rows, which are numbered from `first`, are not valid, unless that is hidden."""
-    if is_traced(rows.summary.valid) or rows.summary.valid:
-        return
-    if rows.split is not None and jax.process_count() > 1:
+    """Say why rows, which are numbered from `first`, are not valid."""
+    rows, dtype = held_constant(source.batch), source.dtype
+    if not source.is_local and jax.process_count() > 1:
         raise ValueError(
             f"{name} or its weights are not valid in some process. Call `prepare` without the mesh "
             "on each process's own rows, for an error that names the cell."
         )
-    weights = np.asarray(held_constant(rows.dense_weights()))
+    weights = np.ones(source.n_rows) if rows.weights is None else np.asarray(rows.weights)
     bad = ~(np.isfinite(weights) & (weights >= 0))
     if bad.any():
         row = bad.argmax()
@@ -107,17 +92,17 @@ def refuse_rows(model: "LatentModel", rows: Rows, given: PyTree, name: str, firs
             f"sample_weight is {weights[row]} at row {first + row}. "
             "Weights must be finite and 0 or more."
         )
-    refuse_total(float(held_constant(rows.summary.total_weight)), rows.dtype)
+    refuse_total(weights.sum(dtype=float), dtype)
     cells = zip(
         jax.tree.leaves(model.supports(rows.values)), jax.tree.leaves_with_path(given), strict=True
     )
     for supported, (path, original) in cells:
-        wrong = ~np.asarray(supported).reshape(len(rows), -1) & (weights > 0)[:, None]
+        wrong = ~np.asarray(supported).reshape(len(weights), -1) & (weights > 0)[:, None]
         if wrong.any():
             row, column = np.unravel_index(wrong.argmax(), wrong.shape)
             value = np.ravel(np.asarray(held_constant(original))[row])[column]
             label, rule = model.explain(path, int(column))
-            cure = f"{rule}, in {rows.dtype}."
+            cure = f"{rule}, in {dtype}."
             if not np.isfinite(value):
                 cure = "Drop the row or fill in the value."
                 if np.isnan(value) and not model.keeps_integers:

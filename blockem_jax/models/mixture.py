@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_parameter
+from blockem_jax.data.arrays import as_parameter, owned
 from blockem_jax.data.options import as_count, as_key
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families import stacks
 from blockem_jax.families.base import Family, Faults
 from blockem_jax.families.discrete.multinomial import Multinomial
@@ -28,7 +29,7 @@ from blockem_jax.models.mixture_freezing import count_free, freeze
 from blockem_jax.models.mixture_health import diagnose
 from blockem_jax.models.mixture_pass import MixtureStatistics, all_scores
 from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.preparing import score_rows
+from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, safe_log, weighted
@@ -71,6 +72,7 @@ class Mixture(LatentModel):
                 "components must be a family such as Gaussian(mean, covariance), or a tuple of "
                 f"families, not {components!r}."
             )
+        self.components = jax.tree.map(owned, self.components)  # a user's family may hold NumPy's
         if prior is not None:
             prior = require_prior(prior, Dirichlet, "the weights")
             prior = prior.spread_evenly(self.weights.dtype, self.weights.shape)
@@ -108,11 +110,11 @@ class Mixture(LatentModel):
     # Scoring
 
     def posterior(self, x: Any) -> Float[Array, "rows components"]:
-        """The probability of each component, given each row."""
+        """The probability of each component, given each row; NaN for one that none can give."""
         return score_rows(Mixture._row_posteriors, self, x)
 
     def predict(self, x: Any) -> Int[Array, " rows"]:
-        """The most probable component of each row."""
+        """The most probable component of each row; -1 for one that none can give."""
         return score_rows(Mixture._row_labels, self, x)
 
     def sample(self, key: PRNGKeyArray, n: int) -> PyTree:
@@ -125,10 +127,17 @@ class Mixture(LatentModel):
         return self._map_scores(rows, lambda scores: normalise(scores)[1], lambda values: values)
 
     def _row_posteriors(self, rows: Rows) -> Float[Array, "rows components"]:
-        return self._map_scores(rows, lambda scores: normalise(scores)[0].T, self._informative)
+        def posteriors(scores: Scores) -> Array:
+            shares, normaliser = normalise(scores)
+            return jnp.where(jnp.isneginf(normaliser)[None], jnp.nan, shares).T
+
+        return self._map_scores(rows, posteriors, self._informative)
 
     def _row_labels(self, rows: Rows) -> Int[Array, " rows"]:
-        return self._map_scores(rows, first_largest, self._informative)
+        def labels(scores: Scores) -> Array:
+            return jnp.where(stacks.is_possible(jnp.max(scores, axis=0)), first_largest(scores), -1)
+
+        return self._map_scores(rows, labels, self._informative)
 
     def _informative(self, values: PyTree) -> PyTree:
         return self.groups[0].informative(values) if len(self.groups) == 1 else values
@@ -197,7 +206,7 @@ class Mixture(LatentModel):
         self, statistics: MixtureStatistics, rows: Rows, share: Scalar, fallback: Self
     ) -> Self:
         stepped = self.m_step(statistics, rows)
-        rows_seen = split(statistics.counts * share / rows.summary.mean_weight, self.groups)
+        rows_seen = split(statistics.counts * share / rows.mean_weight, self.groups)
         groups, scarce = [], []
         for group, backup, seen in zip(stepped.groups, fallback.groups, rows_seen, strict=True):
             scarce.append(seen < _WINDOW_MARGIN * group.least_rows)
@@ -216,7 +225,7 @@ class Mixture(LatentModel):
 
     def whiten(self, change: Self, rows: Rows) -> PyTree:
         roots = split(jnp.sqrt(self.weights), self.groups)
-        parts = zip(self.groups, change.groups, rows.summary.survey, roots, strict=True)
+        parts = zip(self.groups, change.groups, rows.survey, roots, strict=True)
         return change.weights / jnp.sqrt(jnp.maximum(self.weights, _NEGLIGIBLE_WEIGHT)), [
             jax.tree.map(
                 lambda leaf, own=own: pad_axes(own, leaf) * leaf.astype(own.dtype),
@@ -227,11 +236,9 @@ class Mixture(LatentModel):
 
     def moved(self, change: Self, rows: Rows) -> Self:
         # Components of under half a row are left alone, as the M-step leaves them.
-        alive = self.weights * rows.summary.total_weight >= rows.summary.lightest / 2
+        alive = self.weights * rows.total_weight >= rows.lightest / 2
         weights = jnp.where(alive, grown(self.weights, change.weights), self.weights)
-        parts = zip(
-            self.groups, change.groups, rows.summary.survey, split(alive, self.groups), strict=True
-        )
+        parts = zip(self.groups, change.groups, rows.survey, split(alive, self.groups), strict=True)
         groups = [
             group.overlaid(group.moved(step, survey), own) for group, step, survey, own in parts
         ]
@@ -249,11 +256,11 @@ class Mixture(LatentModel):
     def has_statistics(self) -> bool:
         return all(group.has_statistics for group in self.groups)
 
-    def survey(self, rows: Rows | None) -> tuple[PyTree, ...]:
+    def survey(self, rows: Data | None) -> tuple[PyTree, ...]:
         return tuple(group.survey(rows) for group in self.groups)
 
     def project(self, rows: Rows) -> Self:
-        pairs = zip(self.groups, rows.summary.survey, strict=True)
+        pairs = zip(self.groups, rows.survey, strict=True)
         groups = [group.overlaid(group.project(survey)) for group, survey in pairs]
         is_off = jnp.abs(jnp.sum(self.weights) - 1) > 4 * epsilon(self.weights)
         normalised = self._reweighted(self.weights, groups).weights
@@ -265,7 +272,7 @@ class Mixture(LatentModel):
     # Checks
 
     def read(self, data: Any, name: str) -> PyTree:
-        return self.groups[0].read(data, name)
+        return stacks.reader(self.groups).read(data, name)
 
     def check_shapes(self, values: PyTree) -> None:
         for group in self.groups:

@@ -1,10 +1,10 @@
 """Telling a component that a floor holds up from one that is a spike on a few rows."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PyTree, UInt32
+from jaxtyping import Array, Int, PyTree
 
+from blockem_jax.data.fingerprints import row_hashes
 from blockem_jax.data.tiles import fold
 from blockem_jax.models.base import Health
 from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
@@ -28,7 +28,7 @@ def _floored(update: Update) -> tuple[Array, Array, Array]:
         group.floored_directions(update.evidence(number))
         for number, group in enumerate(update.model.groups)
     ]
-    alive = update.statistics.counts >= update.rows.summary.lightest / 2
+    alive = update.statistics.counts >= update.rows.lightest / 2
     suspect = alive & jnp.concatenate([own > whole for own, whole in directions])
     return alive & jnp.concatenate([own > 0 for own, _ in directions]), suspect, jnp.any(suspect)
 
@@ -45,22 +45,7 @@ def _on_a_handful(update: Update, suspect: Array) -> Array:
     def occupancy(values: PyTree, weights: Array) -> Int[Array, "components buckets"]:
         labels = jnp.argmax(all_scores(kernels, values), axis=0)
         table = jnp.zeros((len(handful), buckets), jnp.int32)
-        return table.at[labels, _row_hashes(values) % buckets].max((weights > 0).astype(jnp.int32))
+        return table.at[labels, row_hashes(values) % buckets].max((weights > 0).astype(jnp.int32))
 
     occupied = fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
     return jnp.any(suspect & (jnp.sum(occupied, 1, jnp.int32) <= handful.astype(np.int32)))
-
-
-def _row_hashes(values: PyTree) -> UInt32[Array, " tile"]:
-    words = jnp.concatenate(
-        [
-            jax.lax.bitcast_convert_type(jnp.where(leaf == 0, 0, leaf), jnp.uint32).reshape(
-                len(leaf), -1
-            )
-            for leaf in jax.tree.leaves(values)
-        ],
-        axis=1,
-    )
-    odd = np.random.default_rng(0).integers(2**32, size=(2, 1, words.shape[1]), dtype=np.uint32) | 1
-    words = (words ^ (words >> 16)) * odd[0]
-    return jnp.sum((words ^ (words >> 15)) * odd[1], axis=1, dtype=jnp.uint32) >> 8

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Family
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.stacks import all_features, fast_kernels, normalise, split
@@ -40,9 +41,9 @@ def with_kernels(
     def carefully() -> T:
         return run(careful_kernels(weights, groups))
 
-    if rows.summary.n_rows < _FEWEST_FAST_ROWS:
+    if rows.total_rows < _FEWEST_FAST_ROWS:
         return carefully()
-    kernels = fast_kernels(split(weights, groups), groups, rows.summary.survey)
+    kernels = fast_kernels(split(weights, groups), groups, rows.survey)
     if not kernels:
         return carefully()
     doubts = [
@@ -89,7 +90,7 @@ def pass_rounding(
     weights: PerComponent, groups: Sequence[Family], kernels: Sequence[Kernel], rows: Rows
 ) -> Float[Array, ""]:
     total = jnp.asarray(epsilon(weights), weights.dtype)
-    parts = zip(split(weights, groups), groups, kernels, rows.summary.survey, strict=True)
+    parts = zip(split(weights, groups), groups, kernels, rows.survey, strict=True)
     for own, group, kernel, survey in parts:
         error = jnp.asarray(kernel.rounding() + group.coarseness(survey), own.dtype)
         total += jnp.sum(weighted(own, error))

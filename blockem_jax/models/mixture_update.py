@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Evidence, Family, Gain, Mask
 from blockem_jax.families.kernel import PerComponent, Scores
 from blockem_jax.families.stacks import normalise, split
@@ -91,9 +92,9 @@ class Update(NamedTuple):
         return Evidence(
             counts=split(self.statistics.counts, groups)[number][index],
             statistics=take(self.statistics.groups[number], index),
-            survey=rows.summary.survey[number],
+            survey=rows.survey[number],
             fold=fold,
-            row_weight=rows.summary.lightest,
+            row_weight=rows.lightest,
             smooth=self.smooth,
         )
 
@@ -114,7 +115,7 @@ class Update(NamedTuple):
 
     @property
     def _shares(self) -> Shares:
-        total = self.rows.summary.total_weight
+        total = self.rows.total_weight
         return Shares.of(self.model, self.statistics.counts, total, self.active)
 
     def _live(self, number: int, index: Any) -> Mask:

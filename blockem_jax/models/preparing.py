@@ -1,30 +1,30 @@
 """From the user's data to checked rows, wherever they are kept."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import PyTree
 
-from blockem_jax.data import arrays
-from blockem_jax.data.labels import read_labels
-from blockem_jax.data.pieces import read_ahead
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.shards import Split
-from blockem_jax.data.streams import Stream, as_stream
+from blockem_jax.data import arrays, rounding
+from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.sampling import sampled
+from blockem_jax.data.sources.base import Source, count_rows
+from blockem_jax.data.sources.memory import InMemory
+from blockem_jax.data.sources.sharded import Sharded, Split
+from blockem_jax.data.streams import Chunk, Stream, as_stream
 from blockem_jax.models import checking
-from blockem_jax.models.checking import cast, checked_summary, refuse_model, refuse_rows
-from blockem_jax.models.streaming import Reader, prepare_stream
-from blockem_jax.numerics.control import pad_axes, replace, take, when
-from blockem_jax.numerics.programs import program_with_static
+from blockem_jax.models.checking import cast, working_type
+from blockem_jax.models.reading import Reading, read
+from blockem_jax.models.streaming import Reader, count_stream, reader_of, require_host
+from blockem_jax.numerics.control import is_traced, replace
+from blockem_jax.numerics.programs import program
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
 
-Model = TypeVar("Model", bound="LatentModel")
-Score = Callable[[Model, Rows], Array]
+T = TypeVar("T")
 
 _MOST_ROWS = 2**31 - 2**24
 
@@ -37,117 +37,150 @@ def prepare(
     *,
     mesh: Any = None,
 ) -> Rows:
-    """Check `data` once, and put it on the device with its weights and known labels.
+    """Check `data` once, and put a copy on the device with its weights and known labels.
 
     Every function that takes data also takes the result, and then skips these steps:
 
         rows = bem.prepare(model, x, sample_weight=weights)
         statistics, objective = bem.e_step(model, rows)
 
-    With a `mesh`, the rows are divided among its devices; each process gives its own rows. A
-    stream is read twice, and stays where it is.
+    - `model`: says which columns to read, and what they may hold. A model of another kind can use
+      the result too: it finds its columns by name, and checks them for itself.
+    - `data`: an array, a table, a dictionary or tuple of those, or a stream. A stream is read
+      twice, and stays where it is.
+    - `sample_weight`: one number, 0 or more, for each row.
+    - `labels`: each row's known component, or -1.
+    - `mesh`: divides the rows among its devices. Each process gives its own rows.
     """
-    if isinstance(data, Rows):
-        model.check_shapes(data.values)
-        if sample_weight is not None or labels is not None or mesh is not None:
+    return read_rows(model, Chunk(data, sample_weight, labels), mesh=mesh, keep=True)
+
+
+def read_rows(
+    model: "LatentModel",
+    chunk: Chunk,
+    *,
+    mesh: Any = None,
+    dtype: np.dtype | None = None,
+    keep: bool = False,
+) -> Rows:
+    """The one way in for data that is to be fitted. `dtype` overrides the usual type.
+
+    Unless asked to `keep` them, the rows may share the caller's memory. Whoever uses them must
+    then return through `finished`.
+    """
+    if isinstance(rows := chunk.data, Rows):
+        if chunk.sample_weight is not None or chunk.labels is not None or mesh is not None:
             raise ValueError(
                 "The data is already prepared. Give sample_weight and labels to `prepare`."
             )
-        return data
-    if (stream := as_stream(data, sample_weight, labels)) is not None and mesh is None:
-        return prepare_stream(model, stream)
-    if isinstance(data, Stream):
+        if not rows.source.is_resident:
+            require_host(model)
+        if suits(model, rows, dtype):
+            return rows
+        if reader := reader_of(rows):
+            chunk = Chunk(reader.stream)
+    if (stream := as_stream(*chunk)) is not None and mesh is None:
+        reader = Reader(model, stream, "data", dtype)
+        data = count_stream(reader)
+        checking.refuse_rounded_columns(model, reader.origin.unrounded, data.dtype)
+        rows = Rows.measured(data, _survey(reader.model, data), _structure(model))
+        return replace(rows, origin=reader.origin)
+    if isinstance(chunk.data, Stream):
         raise ValueError("A Stream is fed to one device. Give a mesh arrays instead.")
-    given = model.read(data, "data")
-    rows, dtype, labels_hold = _placed(model, given, "data", sample_weight, labels, mesh)
-    rows = replace(rows, summary=_summarise(cast(model, dtype), rows, labels_hold, dtype))
-    refuse_rows(model, rows, given, "data")
-    checking.refuse_rounded(model, given, dtype)
-    return rows
+    source, reading = placed(model, chunk, "data", mesh, dtype, keep)
+    facts, survey = _measure(cast(model, source.dtype), source, reading.labels_hold)
+    if not is_traced(facts.valid) and not facts.valid:
+        checking.refuse_rows(model, source, reading.origin.unrounded, "data")
+    unrounded = unrounded_rows(model, chunk.data, reading)
+    checking.refuse_rounded_columns(model, unrounded, source.dtype)
+    origin = replace(reading.origin, unrounded=sampled(unrounded) if keep else unrounded)
+    return Rows.measured(replace(facts, source=source, origin=origin), survey, _structure(model))
 
 
-def _placed(
+def placed(
     model: "LatentModel",
-    given: Any,
+    chunk: Chunk,
     name: str,
-    weights: Any = None,
-    labels: Any = None,
     mesh: Any = None,
-) -> tuple[Rows, np.dtype, Any]:
-    """Unchecked rows, their type, and whether their labels hold."""
-    model.check_shapes(given)
-    dtype, n_rows = checking.working_type(model, given), checking.shared_length(given, name)
-    if not 0 < n_rows <= _MOST_ROWS:
-        shape = jax.tree.leaves(given)[0].shape
+    dtype: np.dtype | None = None,
+    keep: bool = False,
+) -> tuple[Source, Reading]:
+    """Unchecked rows on their devices."""
+    if isinstance(rows := chunk.data, Rows):
+        reading = read(model, Chunk(given_data(rows), rows.weights, rows.labels), name, dtype)
+        return replace(rows.source, held=reading.batch, dtype=reading.dtype), reading
+    reading = read(model, chunk, name, dtype)
+    batch, dtype = reading.batch, reading.dtype
+    if not 0 < count_rows(batch) <= _MOST_ROWS:
+        shape = jax.tree.leaves(batch)[0].shape
         raise ValueError(
-            f"{name} has {n_rows} rows (shape {shape}). Give from 1 to {_MOST_ROWS:,}, or a Stream."
+            f"{name} has {shape[0]} rows (shape {shape}). Give from 1 to {_MOST_ROWS:,}, or a "
+            "Stream."
         )
-    values = jax.tree.map(lambda leaf: checking.converted(leaf, dtype, name, model), given)
-    weights, labels_hold = arrays.read_weights(weights, n_rows), True
-    weights = None if weights is None else arrays.as_type(weights, dtype)
-    if labels is not None:
-        labels, labels_hold = read_labels(labels, n_rows, model.n_labels)
-    split, aligned = Split.found_in(values), (values, weights, labels)
-    if mesh is not None and split is None:
-        split = Split.over(mesh)
-        if weights is None and (n_rows % split.n_shards or jax.process_count() > 1):
-            aligned = (values, np.ones(n_rows, dtype), labels)
-        aligned, split = split.distribute(aligned, n_rows)
-    elif split is not None:
-        aligned = jax.device_put(aligned, split.by_row)
-    return Rows.unchecked(*aligned, split), dtype, labels_hold
+    # Under vmap or grad, the device may still be at work when the call returns.
+    if keep or is_traced((model, batch)):
+        batch = jax.tree.map(arrays.owned, batch)
+    if (split := Split.found_in(batch.values)) is not None:
+        return Sharded(jax.device_put(batch, split.by_row), dtype, split), reading
+    if mesh is not None:
+        return Sharded.spread(batch, dtype, Split.over(mesh)), reading
+    return InMemory(jax.tree.map(arrays.on_device, batch), dtype), reading
 
 
-@program_with_static("dtype")
-def _summarise(model: "LatentModel", rows: Rows, labels_hold: Any, dtype: np.dtype) -> Any:
-    summary = checked_summary(model, rows, dtype)
-    survey = model.survey(replace(rows, summary=summary))
-    return rows.everywhere(replace(summary, survey=survey, valid=summary.valid & labels_hold))
+def given_data(rows: Rows) -> Any:
+    """Prepared rows as the user gave them, in so far as they were read."""
+    if reader := reader_of(rows):
+        return reader.stream
+    return rows.values if rows.origin is None else rows.origin.restored(rows.values)
 
 
-def score_rows(score: Score, model: Model, x: Any) -> Any:
-    """`score` for each row of `x`. Under a transform, a bad row gives NaN, or -1 for a label."""
-    model.check_shapes(None)
-    refuse_model(model)
-    if (stream := as_stream(x)) is not None:
-        return _score_stream(score, model, stream)
-    if isinstance(x, Rows) and x.feed is not None:
-        raise TypeError("Score the stream itself, not what `prepare` made of it.")
-    given = x.values if isinstance(x, Rows) else model.read(x, "x")
-    rows, dtype, _ = _placed(model, given, "x")
-    padding = x.split.padding if isinstance(x, Rows) and x.split else 0
-    if isinstance(x, Rows):
-        rows = replace(rows, split=x.split)
-    scores, summary = _score(score, cast(model, dtype), rows, dtype)
-    if not isinstance(x, Rows):  # those were checked, and rows of weight 0 may hold anything
-        refuse_rows(model, replace(rows, summary=summary), given, "x")
-    return take(scores, slice(-padding)) if padding and jax.process_count() == 1 else scores
+def unrounded_rows(model: "LatentModel", data: Any, reading: Reading) -> PyTree:
+    """What there is of the rows from before they were rounded, as `model` reads them."""
+    if not isinstance(data, Rows) or data.origin is None or data.origin.unrounded is None:
+        given = reading.origin.unrounded
+    elif is_traced(data.origin):
+        return None
+    else:
+        sample = Chunk(data.origin.restored(data.origin.unrounded))
+        given = read(model, sample, "data", reading.dtype).origin.unrounded
+    return given if rounding.any_can_round(given, reading.dtype) else None
 
 
-def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
-    if stream.endless:
-        raise ValueError("An endless stream cannot be scored. Score its chunks.")
-    reader, parts = Reader(model, stream), []
-    for batch, count, first in read_ahead(reader.pieces()):
-        rows = Rows.unchecked(batch.values)
-        scores, summary = _score(score, cast(model, reader.dtype), rows, reader.dtype)
-        refuse_rows(model, replace(rows, summary=summary), batch.values, "x", first)
-        parts.append(take(jax.device_get(scores), slice(count)))
-    return jax.tree.map(lambda *own: np.concatenate(own), *parts)
+def refuse_rounded_model(model: "LatentModel", rows: Rows) -> None:
+    """A column can be wide overall, yet too coarsely rounded for the clusters found in it."""
+    origin = reader.origin if (reader := reader_of(rows)) else rows.origin
+    checking.refuse_rounded_clusters(model, origin and origin.unrounded, rows.dtype)
 
 
-@program_with_static("score", "dtype")
-def _score(score: Score, model: Model, rows: Rows, dtype: np.dtype) -> tuple[Array, Any]:
-    # The survey comes from the model alone, so that a row's score does not depend on the others.
-    summary = checked_summary(model, rows, dtype)
-    scores = score(model, replace(rows, summary=replace(summary, survey=model.survey(None))))
+def finished(outcome: T, model: "LatentModel", rows: Rows) -> T:
+    """The end of a call that has used `model` on rows which it does not keep."""
+    jax.block_until_ready(outcome)
+    refuse_rounded_model(model, rows)
+    return outcome
 
-    def marked() -> Array:
-        cells = jax.tree.leaves(model.supports(rows.values))
-        good = jnp.all(jnp.stack([ok.reshape(len(ok), -1).all(axis=1) for ok in cells]), axis=0)
-        return jax.tree.map(
-            lambda own: jnp.where(pad_axes(good, own), own, jnp.nan if own.dtype == dtype else -1),
-            scores,
-        )
 
-    return when(~summary.valid, marked, scores), summary
+def suits(model: "LatentModel", rows: Rows, dtype: np.dtype | None = None) -> bool:
+    """Whether `model` would have read, checked and measured these rows just as they are."""
+    wanted = working_type(model, rows.stand_in) if dtype is None else dtype
+    if rows.checked_for != _structure(model) or rows.dtype != wanted:
+        return False
+    model.check_shapes(rows.source.held.values)
+    return True
+
+
+def _structure(model: "LatentModel") -> Hashable:
+    """All that decides how a model reads, checks and measures rows. Its size does not."""
+    leaves, structure = jax.tree.flatten(model)
+    return structure, tuple(np.shape(leaf)[1:] for leaf in leaves)
+
+
+@program
+def _measure(model: "LatentModel", source: Source, labels_hold: Any) -> tuple[Data, PyTree]:
+    data = checking.checked(model, source)
+    facts = replace(data, source=None, valid=data.valid & labels_hold)  # returning rows copies them
+    return source.everywhere((facts, model.survey(data)))
+
+
+@program
+def _survey(model: "LatentModel", data: Data) -> PyTree:
+    return model.survey(data)

@@ -1,4 +1,4 @@
-"""The first epoch over a stream, which checks and counts its rows and keeps a sample of them."""
+"""A stream as one model reads it, and the first epoch, which counts its rows and samples them."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,168 +7,136 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from blockem_jax.data import arrays
-from blockem_jax.data.feeds import Feed, Server, raise_source_error
-from blockem_jax.data.labels import read_labels
-from blockem_jax.data.pieces import Batch, joined, read_ahead, recut
-from blockem_jax.data.rows import Rows, Summary, count_rows
+from blockem_jax.data import arrays, rounding
+from blockem_jax.data.feeds import Feed
+from blockem_jax.data.origins import Origin
+from blockem_jax.data.pieces import Piece, recut
+from blockem_jax.data.rows import Data
+from blockem_jax.data.sampling import Sample, is_trendless, row_bytes
+from blockem_jax.data.sources.base import Batch, count_rows
+from blockem_jax.data.sources.memory import InMemory
+from blockem_jax.data.sources.streamed import Streamed
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.models import checking
+from blockem_jax.models.reading import read
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
+from blockem_jax.numerics.hosting import Line
 
 if TYPE_CHECKING:
     from blockem_jax.models.base import LatentModel
 
-_SAMPLE_ROWS = 32_768
-_SAMPLE_BYTES = 2**26
-_RUNS = 16
-# In standard errors. Runs of a shuffled stream all but never differ by this much.
-_SORTED = 6
+
+STREAM_ON_HOST = (
+    "A stream needs the host loop. Under a JAX transform pass an array in memory, or give "
+    "OnlineEM one chunk at a time."
+)
+
+
+def require_host(model: "LatentModel") -> None:
+    if is_traced(model) or is_tracing():
+        raise TypeError(STREAM_ON_HOST)
 
 
 class Reader:
-    """A stream's chunks as a model reads them, in the type of the fit."""
-
-    def __init__(self, model: "LatentModel", stream: Stream) -> None:
-        if is_traced(model) or is_tracing():
-            raise TypeError(
-                "A stream needs the host loop. Under a JAX transform pass an array in memory, or "
-                "give OnlineEM one chunk at a time."
-            )
-        self.model, self.stream = model, stream
-        self.dtype: Any = None
+    def __init__(self, model: "LatentModel", stream: Stream, name: str, dtype: Any = None) -> None:
+        require_host(model)
+        self.model, self.stream, self.name, self.dtype = model, stream, name, dtype
         self.layout: Any = None
-        # Chunks are read in other threads, which do not share this one's settings.
-        self.x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+        # Rows before they were rounded: of the first epoch, or of all if there is no last.
+        self.unrounded, self.is_sampling = Sample(), True
 
-    def batches(self, shuffled: bool = False, checked: bool = False) -> Iterator[Batch]:
+    def batches(self, shuffled: bool = False) -> Iterator[Batch]:
         seen = 0
         for chunk in self.stream.chunks(shuffled):
             try:
-                with jax.enable_x64(self.x64):
-                    batch = self._read(chunk, checked and seen == 0)
+                batch = self._read(chunk)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"In the chunk that starts at row {seen:,}: {error}") from error
-            if batch is not None:
+            if count_rows(batch):
                 seen += count_rows(batch)
-                yield batch
+                # An endless iterator is left part-way, while others may refill its buffer.
+                yield jax.tree.map(arrays.owned, batch) if self.stream.endless else batch
+        self.is_sampling = False
 
-    def _read(self, chunk: Chunk, is_first: bool) -> Batch | None:
-        model = self.model
-        given = jax.tree.map(np.asarray, model.read(chunk.data, "data"))
-        if not (n_rows := checking.shared_length(given, "data")):
-            return None
-        layout = jax.tree.map(lambda leaf: leaf.shape[1:], given), [a is None for a in chunk[1:]]
+    def _read(self, chunk: Chunk) -> Batch:
+        batch, origin, dtype, _ = read(self.model, chunk, self.name, self.dtype)
+        if not count_rows(batch):
+            return batch
+        names = [header.names for header in origin.headers if header and header.names]
+        layout = jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape[1:])}", batch), names
         if self.layout is None:
-            model.check_shapes(given)
-            self.layout, self.dtype = layout, checking.working_type(model, given)
+            self.layout, self.dtype, self._origin = layout, dtype, replace(origin, unrounded=None)
+            self.model = checking.cast(self.model, dtype)
         if layout != self.layout:
             raise ValueError(
-                f"Its rows have the shape {layout[0]}, and the first chunk's {self.layout[0]}. All "
-                "chunks need the same columns, and all or none need weights and labels."
+                f"Its rows are {layout}, and the first chunk's {self.layout}. All chunks need the "
+                "same columns, and all or none need weights and labels."
             )
-        if is_first:
-            checking.refuse_rounded(model, given, self.dtype)
-        weights = arrays.read_weights(chunk.sample_weight, n_rows)
-        return Batch(
-            jax.tree.map(lambda a: checking.converted(a, self.dtype, "data", model), given),
-            None if weights is None else np.asarray(weights, self.dtype),
-            None if chunk.labels is None else read_labels(chunk.labels, n_rows, model.n_labels)[0],
-        )
+        if self.is_sampling and rounding.any_can_round(origin.unrounded, dtype):
+            self.unrounded.add(Batch(jax.device_get(origin.unrounded)))
+        return jax.tree.map(np.asarray, batch)
 
-    def pieces(self) -> Iterator[tuple[Batch, int, int]]:
-        """Batches of one shape, each with its number of real rows and the place of its first."""
-        batches = self.batches(checked=True)
+    @property
+    def origin(self) -> Origin:
+        unrounded = self.unrounded.batch().values if self.unrounded.kept else None
+        return replace(self._origin, unrounded=unrounded)
+
+    def placed(self, piece: Piece) -> InMemory:
+        return InMemory(jax.tree.map(arrays.on_device, piece.batch), self.dtype)
+
+    def check(self, piece: Piece) -> None:
+        batch = piece.batch
+        if batch.weights is None or np.any(batch.weights != 0):  # only the whole needs weight
+            source = self.placed(piece)
+            if not checking.is_valid(self.model, source):
+                checking.refuse_rows(self.model, source, batch.values, self.name, piece.first)
+
+    def first_epoch(self) -> Iterator[Piece]:
+        batches = self.batches()
         if (first := next(batches, None)) is None:
             raise ValueError("The stream gave no rows. Each call must start a new, full iterator.")
-        size = self.piece_rows = hardware.piece_rows(_row_bytes(first))
+        size = self.piece_rows = hardware.piece_rows(row_bytes(first))
         sizes: Any = itertools.repeat(size)
         if self.stream.endless:
             whole, rest = divmod(self.stream.epoch_rows, size)
             sizes = [size] * whole + [rest] * (rest > 0)
-        for number, parts in enumerate(recut(itertools.chain([first], batches), sizes)):
-            count = sum(map(count_rows, parts))
-            yield joined(parts, size if number else None), count, number * size
+        for piece in recut(itertools.chain([first], batches), sizes, size):
+            # A lone piece needs no padding to share its shape.
+            yield piece._replace(
+                batch=take(piece.batch, slice(None if piece.first else piece.count))
+            )
 
 
-def _row_bytes(batch: Batch) -> int:
-    return sum(leaf[0].nbytes for leaf in jax.tree.leaves(batch))
-
-
-class _Sample:
-    """Priority sampling: the rows with the largest weight / uniform stand for all of them."""
-
-    def __init__(self) -> None:
-        self.rng, self.threshold = np.random.default_rng(0), 0.0
-        self.kept: list[tuple[Batch, np.ndarray]] = []
-
-    def add(self, batch: Batch, count: int) -> None:
-        most = int(np.clip(_SAMPLE_BYTES // _row_bytes(batch), 256, _SAMPLE_ROWS))
-        weights = 1 if batch.weights is None else batch.weights[:count]
-        priority = weights / (1 - self.rng.random(count))
-        (index,) = np.nonzero(priority > self.threshold)
-        self.kept.append((take(batch, index), priority[index]))
-        if sum(len(own) for _, own in self.kept) > 2 * most:
-            self._trim(most)
-        self.most = most
-
-    def _trim(self, most: int) -> None:
-        batch, priority = jax.tree.map(lambda *parts: np.concatenate(parts), *self.kept)
-        if len(priority) > most:
-            self.threshold = np.partition(priority, -most - 1)[-most - 1]
-        self.kept = [take((batch, priority), priority > self.threshold)]
-
-    def batch(self) -> Batch:
-        self._trim(self.most)
-        batch = self.kept[0][0]
-        if batch.weights is None:
-            return batch
-        return batch._replace(weights=np.maximum(batch.weights, float(self.threshold)))
-
-
-def _looks_mixed(sample: Batch) -> bool:
-    """Whether early and late rows are alike in each column's level and spread."""
-    length = count_rows(sample) // _RUNS
-    for leaf in jax.tree.leaves(sample.values) if length else []:
-        table = np.nan_to_num(leaf[: length * _RUNS].reshape(_RUNS, length, -1).astype(float))
-        table -= table.mean(axis=(0, 1))
-        for measure in (table, np.abs(table) - np.abs(table).mean(axis=(0, 1))):
-            if np.any(np.abs(measure.mean(1)) > _SORTED * measure.std(axis=(0, 1)) / length**0.5):
-                return False
-    return True
-
-
-def prepare_stream(model: "LatentModel", stream: Stream) -> Rows:
-    reader, sample = Reader(model, stream), _Sample()
+def count_stream(reader: Reader) -> Data:
+    """Check every row, and keep the totals and a sample."""
+    sample, stream = Sample(), reader.stream
     n_rows, n_positive, total, lightest = 0, 0, 0.0, np.inf
-    for batch, count, first in read_ahead(reader.pieces()):
-        checking.refuse_piece(model, batch.values, batch.weights, reader.dtype, first)
-        weights = np.ones(1) if batch.weights is None else batch.weights[:count]
-        repeats, positive = count // len(weights), weights[weights > 0]
-        n_rows, n_positive = n_rows + count, n_positive + repeats * len(positive)
+    for piece in reader.first_epoch():
+        reader.check(piece)
+        batch = take(piece.batch, slice(piece.count))
+        weights = np.ones(1) if batch.weights is None else batch.weights
+        repeats, positive = piece.count // len(weights), weights[weights > 0]
+        n_rows, n_positive = n_rows + piece.count, n_positive + repeats * len(positive)
         total += repeats * positive.sum(dtype=float)
         lightest = min(lightest, positive.min(initial=np.inf))
-        sample.add(batch, count)
+        sample.add(batch)
     checking.refuse_total(total, reader.dtype)
     kept = sample.batch()
-    feed = Feed(
-        handle=Feed.handle_for(Server(reader.batches, stream.endless)),
-        n_rows=n_rows,
+    source = Streamed(
+        jax.device_put(kept),
+        reader.dtype,
+        line=Line.to(Feed(reader)),
+        epoch_rows=n_rows,
         piece_rows=reader.piece_rows,
-        weighted=kept.weights is not None,
         endless=stream.endless,
-        can_shuffle=stream.can_shuffle,
-        mixed=stream.can_shuffle or _looks_mixed(kept),
+        seekable=stream.can_shuffle,
+        trendless=stream.can_shuffle or is_trendless(kept),
     )
-    totals = (np.asarray(a, reader.dtype) for a in (total, lightest, total / n_positive))
-    summary = Summary(*jax.device_put((*totals, take(kept.values, 0), np.True_)), None, n_rows)  # type: ignore[call-arg]
-    values, weights, labels = jax.device_put(kept)
-    rows = Rows(values, weights, summary, labels, feed)
-    survey = raise_source_error(_survey(checking.cast(model, reader.dtype), rows), rows)
-    return replace(rows, summary=replace(summary, survey=survey))
+    totals = np.array([total, lightest, total / n_positive], reader.dtype)
+    facts: Any = jax.device_put((*totals, take(kept.values, 0), np.True_))
+    return Data(source, *facts, total_rows=n_rows)
 
 
-@jax.jit
-def _survey(model: "LatentModel", rows: Rows) -> Any:
-    return model.survey(rows)
+def reader_of(rows: Data) -> Reader | None:
+    return rows.source.line.service.reader if isinstance(rows.source, Streamed) else None

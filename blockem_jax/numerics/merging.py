@@ -1,16 +1,20 @@
 """The two operations that tiles, windows and shards need from statistics."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
-from blockem_jax.numerics.control import take
+from blockem_jax.numerics.control import take, zeros_from
 
 T = TypeVar("T")
+
+# Parts are totalled in runs, then the runs are totalled: one long float32 sum would stall.
+SHORTEST_RUN = 64
 
 
 class Statistics(eqx.Module):
@@ -61,3 +65,16 @@ def merge_stacked(stack: T) -> T:
         width //= 2
         stack = jax.vmap(merge)(take(stack, slice(width)), take(stack, slice(width, None)))
     return take(stack, 0)
+
+
+def merge_range(part: Callable[[Array], T], first: Array, count: Any) -> T:
+    """Merge `part(n)` for `count` numbers from `first`, in order."""
+    part = jax.jit(part)  # one trace then serves both the shapes and the loop
+    blank, end = zeros_from(jax.eval_shape(part, first)), first + count
+
+    def next_run(run: Array, total: T) -> T:
+        start = first + run * SHORTEST_RUN
+        stop = jnp.minimum(start + SHORTEST_RUN, end)
+        return merge(total, jax.lax.fori_loop(start, stop, lambda n, t: merge(t, part(n)), blank))
+
+    return jax.lax.fori_loop(jnp.int32(0), -((first - end) // SHORTEST_RUN), next_run, blank)

@@ -3,13 +3,13 @@
 import functools
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from blockem_jax.data.disk import FilePath
-from blockem_jax.data.pieces import read_ahead
 from blockem_jax.data.streams import Chunk, Stream, spread_order
 from blockem_jax.numerics import hardware
 from blockem_jax.sfs.population import Population
@@ -120,7 +120,7 @@ class SiteStream(Stream):
 
     def load(self) -> Sites:
         whole = None
-        for slab, chunk in zip(self.slabs, read_ahead(self.chunks()), strict=True):
+        for slab, chunk in zip(self.slabs, _read_ahead(self.chunks()), strict=True):
             if whole is None:
                 whole = jax.tree.map(
                     lambda a: np.empty((len(self), *a.shape[1:]), a.dtype), chunk.data
@@ -131,6 +131,15 @@ class SiteStream(Stream):
                 array[slab.first : slab.first + slab.n_shared] = part
         assert whole is not None
         return whole
+
+
+def _read_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """The same chunks, each made in another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
 
 
 def _shared(runs: list[np.ndarray]) -> np.ndarray:

@@ -130,9 +130,11 @@ class Spectrum(LatentModel):
     def read(self, data: Any, name: str) -> PyTree:
         if isinstance(data, Sites):
             return data.likelihoods, data.offset
+        if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple):
+            return data  # as another spectrum read it
         is_several = isinstance(data, tuple | list) and all(np.ndim(own) == 2 for own in data)
         tables = data if is_several else [data]
-        return tuple(arrays.as_table(table, name) for table in tables), None
+        return tuple(arrays.as_matrix(table, name) for table in tables), None
 
     def check_shapes(self, values: PyTree) -> None:
         if values is not None and (bins := tuple(t.shape[1] for t in values[0])) != self.shape:

@@ -157,8 +157,7 @@ class Auto(Solver):
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:
     needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
-    is_mixed = rows.feed is None or rows.feed.mixed
-    return model.has_statistics and is_mixed and rows.summary.n_rows >= needed
+    return model.has_statistics and rows.source.is_mixed and rows.total_rows >= needed
 
 
 def _window_epochs(

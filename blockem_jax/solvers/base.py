@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.feeds import raise_source_error
 from blockem_jax.data.options import as_key
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
 from blockem_jax.models.checking import cast
-from blockem_jax.models.preparing import prepare
-from blockem_jax.numerics.control import when
+from blockem_jax.models.preparing import finished, read_rows
+from blockem_jax.numerics.control import is_traced, when
 from blockem_jax.numerics.elementary import epsilon
+from blockem_jax.numerics.programs import program
 
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -82,17 +83,15 @@ class Solver(eqx.Module):
 
     def init(self, model: LatentModel, data: Any, key: PRNGKeyArray | None = None) -> State:
         """The state before the first round. For sample weights, pass `prepare`d data."""
-        rows = prepare(model, data)
-        model = cast(model, rows.dtype)
-        return raise_source_error(
-            _start(self.calibrated(model, rows), model, rows, as_key(key)), rows
-        )
+        rows = read_rows(model, Chunk(data), keep=is_traced((self, key)))
+        model, bare = cast(model, rows.dtype), rows.bare()
+        return jax.block_until_ready(_start(self.calibrated(model, bare), model, bare, as_key(key)))
 
     def step(self, state: State, data: Any) -> tuple[State, Report]:
         """One round, as proposed: no gate has judged it."""
-        rows = prepare(state.model, data)
-        outcome = self.propose(state, rows) if self.is_eager else _propose(self, state, rows)
-        return raise_source_error(outcome, rows)
+        rows = read_rows(state.model, Chunk(data), keep=is_traced((self, state)))
+        outcome = (type(self).propose if self.is_eager else _propose)(self, state, rows.bare())
+        return finished(outcome, outcome[0].model, rows)
 
     def calibrated(self, model: LatentModel, rows: Rows) -> "Solver":
         """The solver to use for this fit. It runs outside `jit`, so it may measure or refuse."""
@@ -138,7 +137,7 @@ class Solver(eqx.Module):
 
 def measure_q_gain(state: State, gain: Scalar, size: Scalar, rows: Rows, proof: Proof) -> Report:
     """The report of a step that changes Q by `gain`, out of cancelling terms of `size`."""
-    model, total = state.model, rows.summary.total_weight
+    model, total = state.model, rows.total_weight
     own_q_finite = when(
         ~jnp.isfinite(gain),
         lambda: jnp.isfinite(model.q(model, state.statistics, rows)),
@@ -147,11 +146,11 @@ def measure_q_gain(state: State, gain: Scalar, size: Scalar, rows: Rows, proof: 
     return Report(proof, gain / total, gain / total, 4 * epsilon(size) * size / total, own_q_finite)
 
 
-@jax.jit
+@program
 def _start(solver: Solver, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
     return solver.start(model.project(rows), rows, key)
 
 
-@jax.jit
+@program
 def _propose(solver: Solver, state: State, rows: Rows) -> tuple[State, Report]:
     return solver.propose(state, rows)

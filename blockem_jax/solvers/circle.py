@@ -37,7 +37,7 @@ class Circle(NamedTuple):
 
     @classmethod
     def empty(cls, model: LatentModel, rows: Rows, n_blocks: int, of_statistics: bool) -> "Circle":
-        row = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape[1:]), a.dtype), rows.values)
+        row = jax.tree.map(lambda a: jax.ShapeDtypeStruct((1, *a.shape), a.dtype), rows.stand_in)
         shapes, _ = jax.eval_shape(model.e_step, row, jax.ShapeDtypeStruct((1,), rows.dtype))
         copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_blocks, *leaf.shape)), model)
         weight = jnp.zeros(n_blocks, rows.dtype)
@@ -77,7 +77,7 @@ def step_on(
     n_blocks: int = 1,
 ) -> LatentModel:
     """The M-step on the mean statistics of `n_blocks` blocks, whose mean weight is `weight`."""
-    total = rows.summary.total_weight
+    total = rows.total_weight
     if model.has_statistics:  # scaled to the whole data, so that a prior keeps its strength
         statistics, share = scale(statistics, safe_divide(total, weight)), n_blocks * weight / total
     else:

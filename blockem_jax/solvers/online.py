@@ -9,9 +9,10 @@ from jaxtyping import Array, Int
 
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.preparing import prepare
+from blockem_jax.models.preparing import read_rows, refuse_rounded_model
 from blockem_jax.numerics.control import all_finite, choose, replace, take
 from blockem_jax.numerics.merging import merge
 from blockem_jax.solvers.circle import Circle, as_average, averages_statistics
@@ -49,19 +50,22 @@ class OnlineEM(eqx.Module):
 
     def init(self, model: LatentModel, example: Any) -> OnlineState:
         """The state before any update. The `example` chunk only sets types and shapes."""
-        rows = prepare(model, example)
+        rows = read_rows(model, Chunk(example)).bare()
         model = cast(model, rows.dtype)
         refuse_model(model)
-        return _first_state(self, model, rows)
+        return jax.block_until_ready(_first_state(self, model, rows))
 
     def update(
         self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
     ) -> OnlineState:
         """The state after one chunk. Pad ragged chunks with rows of weight 0 to compile once."""
-        rows = prepare(state.model, chunk, sample_weight, labels)
-        if rows.feed is not None:
+        given, dtype = Chunk(chunk, sample_weight, labels), state.objective.dtype
+        rows = read_rows(state.model, given, dtype=dtype, keep=True)
+        if not rows.source.is_resident:
             raise TypeError("update takes one chunk in memory. Give a whole stream to `fit`.")
-        return _update(state, cast(rows, state.objective.dtype))
+        after = _update(state, rows.bare())
+        refuse_rounded_model(after.model, rows)
+        return after
 
 
 @jax.jit
@@ -73,10 +77,10 @@ def _first_state(online: OnlineEM, model: LatentModel, rows: Rows) -> OnlineStat
 
 @jax.jit
 def _update(state: OnlineState, rows: Rows) -> OnlineState:
-    model, weight, window = state.model, rows.summary.total_weight, len(state.circle.weight)
+    model, weight, window = state.model, rows.total_weight, len(state.circle.weight)
     seen, total = model.expect(rows), state.total_weight + weight
     # A prior weighs against all the rows so far.
-    whole = replace(rows, summary=replace(rows.summary, total_weight=total))
+    whole = replace(rows, total_weight=total)
     statistics, fallback = state.total_statistics, model
     if model.has_statistics:  # what the window sees too little of rests on all the rows so far
         statistics = merge(statistics, seen.statistics)
@@ -94,5 +98,5 @@ def _update(state: OnlineState, rows: Rows) -> OnlineState:
         statistics,
         circle,
     )
-    good = rows.summary.valid & all_finite((after, seen.statistics))
+    good = rows.valid & all_finite((after, seen.statistics))
     return choose(good, advanced, replace(state, skipped=state.skipped + 1))

@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from blockem_jax.data.blocks import Blocks, DealtBlocks, FedBlocks, ListedBlocks, ShardedBlocks
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
-from blockem_jax.models.base import Expectation, LatentModel, count_parameters
+from blockem_jax.data.sampling import row_bytes
+from blockem_jax.data.sources.base import Blocks
+from blockem_jax.data.sources.memory import ListedBlocks
+from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_parameters
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.merging import scale
 from blockem_jax.solvers.averaging import Population, mean_model, window_average
@@ -83,55 +86,45 @@ class WindowEM(Solver):
 
     def sizes(self, model: LatentModel, rows: Rows) -> tuple[int, int]:
         """The number of blocks and the window, with defaults filled in."""
-        n_rows, feed = rows.summary.n_rows, rows.feed
+        n_rows, source = rows.total_rows, rows.source
         block_rows = max(_FEWEST_BLOCK_ROWS, _ROWS_PER_PARAMETER * count_parameters(model))
         most = _MOST_BLOCKS
-        if feed is not None and not model.has_statistics:  # each block is then held in memory
-            most = max(most, n_rows // feed.piece_rows)
+        if not source.is_resident and not model.has_statistics:  # a block is then held in memory
+            most = max(most, n_rows // hardware.piece_rows(row_bytes(source.held)))
         n_blocks = self.n_blocks or max(min(most, n_rows // block_rows), self.window or 1)
         if n_blocks > n_rows:
             raise ValueError(
                 f"WindowEM needs {n_blocks} blocks, but the data has only {n_rows} rows. "
                 "Use fewer blocks and a shorter window."
             )
-        if feed is not None and not feed.mixed:  # a shorter window would see only some clusters
+        if not source.is_mixed:  # a shorter window would see only some clusters
             return n_blocks, self.window or n_blocks
         return n_blocks, self.window or max(min(2, n_blocks), n_blocks // _BLOCKS_PER_WINDOW)
 
     def allowed_gain(self, model: LatentModel, rows: Rows) -> float | None:
-        dealt = self.shuffle and self.blocks is None and (rows.feed is None or rows.feed.mixed)
-        if dealt or (rows.feed is not None and rows.feed.endless):
+        dealt = self.shuffle and self.blocks is None and rows.source.is_mixed
+        if dealt or rows.source.is_endless:
             return None
         # About twice what the noise of a window of random rows would leave.
         n_blocks, window = self.sizes(model, rows)
-        return count_parameters(model) * (n_blocks / window - 1) / rows.summary.n_rows
+        return count_parameters(model) * (n_blocks / window - 1) / rows.total_rows
 
     def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
         n_blocks, window = self.sizes(model, rows)
         return window == n_blocks and averages_statistics(model, self.average)
 
     def calibrated(self, model: LatentModel, rows: Rows) -> "WindowEM":
-        if self.blocks is not None and (rows.feed is not None or rows.split is not None):
+        if self.blocks is not None and not rows.source.is_local:
             raise ValueError(
                 "blocks needs the rows in memory on one device. Give n_blocks instead."
             )
         return self
 
     def _blocks(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Blocks:
-        n_blocks, _ = self.sizes(model, rows)
-        if rows.feed is not None:
-            return FedBlocks(
-                rows.feed.cut(n_blocks, self.shuffle, not model.has_statistics), n_blocks
-            )
         if self.blocks is not None:
             return self.blocks.checked(len(rows))
-        length = len(rows) // (1 if rows.split is None else rows.split.n_shards)
-        blocks = (
-            DealtBlocks.of(length, n_blocks, key)
-            if self.shuffle
-            else ListedBlocks.consecutive(length, n_blocks)
-        )
-        return blocks if rows.split is None else ShardedBlocks(blocks)
+        n_blocks, _ = self.sizes(model, rows)
+        return rows.source.blocks(n_blocks, self.shuffle, not model.has_statistics, key)
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         n_blocks, _ = self.sizes(model, rows)
@@ -145,17 +138,19 @@ class WindowEM(Solver):
         return State(model, take(circle.statistics, 0), unknown, zero, jnp.array(False), memory)
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
-        memory, total = state.memory, rows.summary.total_weight
+        memory, total = state.memory, rows.total_weight
         n_blocks, window = self.sizes(state.model, rows)
 
         def visit(carried: tuple[Any, Circle], number: Int[Array, ""]) -> tuple[Any, Any]:
             model, circle = carried
             weight, seen = memory.blocks.fold(
-                lambda piece: (jnp.sum(piece.dense_weights()), _weighing_rounding(model, piece)),
-                rows,
+                lambda piece: _weighed(model, rows.on(piece)),
+                rows.source,
                 number,
             )
-            block = rows if model.has_statistics else memory.blocks.block(rows, number)
+            block = (
+                rows if model.has_statistics else rows.on(memory.blocks.block(rows.source, number))
+            )
             model, circle = circle.visit(
                 model, number, window, seen.statistics, weight, block, memory.fallback
             )
@@ -202,7 +197,7 @@ class WindowEM(Solver):
         return Population(estimates, state.memory.windows)
 
 
-def _weighing_rounding(model: LatentModel, rows: Rows) -> Expectation:
-    """The E-step with its rounding as a weighted total, so that the whole of it can be merged."""
-    seen = model.expect(rows)
-    return seen._replace(rounding=seen.rounding * jnp.sum(rows.dense_weights()))
+def _weighed(model: LatentModel, rows: Rows) -> tuple[Scalar, Expectation]:
+    """The weight, and the E-step with its rounding as a total, so that all of it can be merged."""
+    weight, seen = jnp.sum(rows.dense_weights()), model.expect(rows)
+    return weight, seen._replace(rounding=seen.rounding * weight)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_table
+from blockem_jax.data.arrays import AnyArray, as_matrix
 from blockem_jax.data.options import as_count
-from blockem_jax.data.rows import Rows
-from blockem_jax.families.base import Faults, Points, ones_for, read_table
+from blockem_jax.data.rows import Data
+from blockem_jax.data.tables import Headed, as_table, column_names, read_numbers
+from blockem_jax.families.base import Faults, Points, ones_for
 from blockem_jax.families.builtin import is_count, read_alike
 from blockem_jax.families.discrete.base import Outcomes, counting_magnitude
 from blockem_jax.families.exponential import Terms, Totals
@@ -118,15 +119,15 @@ class Binomial(_Binary):
             raise TypeError(
                 f"Binomial needs {name} as a tuple (successes, trials), or else trials= of its own."
             )
-        successes = read_table(data[0], self.columns, f"{name}[0]")
-        scalar = np.ndim(data[1]) == 0
-        trials = as_table([data[1]], "trials") if scalar else read_table(data[1], None, "trials")
+        read = read_numbers(data[0], self.columns, f"{name}[0]")
+        successes, scalar = read.values, as_table(data[1]) is None and np.ndim(data[1]) == 0
+        trials = as_matrix([data[1]], "trials") if scalar else _trials_for(read, *data)
         if not scalar and trials.shape not in (successes.shape, (len(successes), 1)):
             raise ValueError(
                 f"The trials have shape {trials.shape}, and the successes {successes.shape}. Give "
                 "one number of trials for each row, or for each cell."
             )
-        return successes, trials.__array_namespace__().broadcast_to(trials, successes.shape)
+        return read, trials.__array_namespace__().broadcast_to(trials, successes.shape)
 
     def _pair(self, values: PyTree) -> tuple[Array, Array]:
         return values if self.trials is None else (values, jnp.full_like(values, self.trials))
@@ -146,7 +147,7 @@ class Binomial(_Binary):
         terms = [successes, trials - successes]
         return terms, log_factorial(trials) - sum(map(log_factorial, terms))
 
-    def survey(self, rows: Rows | None) -> Trials | None:
+    def survey(self, rows: Data | None) -> Trials | None:
         if self.trials is not None:
             return Trials(*jnp.full((2, self.dim), self.trials, self.probability.dtype))
         return None if rows is None else Trials.of(rows, lambda values: values[1])
@@ -167,3 +168,14 @@ class Binomial(_Binary):
             raise TypeError("Sampling needs a number of trials. Give Binomial trials=.")
         probability = self.probability[labels]
         return jax.random.binomial(key, self.trials, probability, dtype=probability.dtype)
+
+
+def _trials_for(read: Headed, successes: Any, trials: Any) -> AnyArray:
+    """Trials for each cell follow the successes, whose columns may have been picked by name."""
+    picked, offered = read.header and read.header.names, column_names(successes)
+    if picked and set(picked) <= set(column_names(trials) or ()):
+        return read_numbers(trials, picked, "trials").values
+    table = read_numbers(trials, None, "trials").values
+    if picked and offered and table.shape[1] == len(offered):
+        return table[:, np.array([offered.index(column) for column in picked])]
+    return table

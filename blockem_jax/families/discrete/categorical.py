@@ -11,13 +11,25 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.data import categories as coding
 from blockem_jax.data.arrays import float_type
+from blockem_jax.data.columns import Column
 from blockem_jax.data.options import as_count
-from blockem_jax.data.tables import column_names
+from blockem_jax.data.rows import Rows
+from blockem_jax.data.tables import as_cells
+from blockem_jax.families.base import Points
 from blockem_jax.families.builtin import read_alike
 from blockem_jax.families.discrete.base import OnSimplex
+from blockem_jax.families.discrete.lookup import LookupKernel, Slots, tally
 from blockem_jax.families.exponential import Terms, Totals
+from blockem_jax.families.kernel import Kernel, PerComponent
 from blockem_jax.families.priors import Dirichlet, require_prior
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.numerics.special import best_rate
+
+# Beyond this many categories, looking a cell up is quicker than a feature for each.
+_MOST_FEATURES = 64
+_COPIES_IN_A_ROUND = 12
 
 
 class Categorical(OnSimplex):
@@ -48,6 +60,7 @@ class Categorical(OnSimplex):
             raise ValueError(
                 f"probabilities must have shape (components, columns, categories), not {shape}."
             )
+        coding.refuse_count(shape[-1], 0)
         self.categories = None if categories is None else coding.as_lists(categories, shape[-2])
         if max(self.sizes) > shape[-1]:
             raise ValueError(
@@ -62,16 +75,14 @@ class Categorical(OnSimplex):
     def template(
         cls, data: Any, size: int, n_categories: Any = None, categories: Any = None, **options: Any
     ) -> Self:
-        columns = coding.columns_of(data, None, "x")
+        table = as_cells(data, "x")
         if n_categories is not None:
-            categories = [range(as_count(n_categories, "n_categories"))] * len(columns)
+            categories = [range(as_count(n_categories, "n_categories"))] * len(table.columns)
         elif categories is None:
-            categories = [coding.found_in(*entry) for entry in columns]
-        lists, dtype = (
-            coding.as_lists(categories, len(columns)),
-            float_type(*(c for c, _ in columns)),
-        )
-        return cls(_even(lists, size, dtype), lists, columns=column_names(data), **options)
+            categories = list(map(coding.found_in, table.columns))
+        lists = coding.as_lists(categories, len(table.columns))
+        dtype = float_type(*(column.values for column in table.columns if column.labels is None))
+        return cls(_even(lists, size, dtype), lists, columns=table.names, **options)
 
     @property
     def looks_at_values(self) -> bool:
@@ -81,7 +92,10 @@ class Categorical(OnSimplex):
         if other.categories == self.categories:
             return self
         pairs = enumerate(zip(self.categories or (), other.categories or (), strict=True))
-        lists = [coding.found_in(np.array(a + b, object), self.label(n)) for n, (a, b) in pairs]
+        no_rows = np.array([np.nan])
+        lists = [
+            coding.found_in(Column(self.label(n), no_rows, (*{*a, *b},))) for n, (a, b) in pairs
+        ]
         even = _even(lists, self.n_components, self.probabilities.dtype)
         prior = self.prior and Dirichlet(self.prior.concentration[..., :1])
         return type(self)(even, lists, prior=prior, missing=self.missing, columns=self.columns)
@@ -107,22 +121,73 @@ class Categorical(OnSimplex):
         return jnp.where(real.T[None], super().pseudo_counts(), 0)
 
     def read(self, data: Any, name: str) -> Any:
-        is_numeric = isinstance(data, jax.Array | np.ndarray) and data.dtype.kind not in "OSUT"
+        is_numeric = isinstance(data, jax.Array | np.ndarray) and data.dtype.kind not in "OSUTmM"
         if self.categories is None or is_numeric:
             return super().read(data, name)
-        return coding.encode(data, self.columns, self.categories, name)
+        return coding.encode(as_cells(data, name).select(self.columns, name), self.categories, name)
 
-    def _codes(self, like: Array) -> Float[Array, "dim categories"]:
+    def _codes(self, like: Array) -> Float[np.ndarray, "dim categories"]:
         """The number that stands for each category, and NaN for padding."""
-        codes = np.full(self.probabilities.shape[-2:], np.nan)
+        codes = np.full(self.probabilities.shape[-2:], np.nan, like.dtype)
         for column, size in enumerate(self.sizes):
             labels = range(size) if self.categories is None else self.categories[column]
             codes[column, :size] = coding.codes_for(labels)
-        return jnp.asarray(codes, like.dtype)
+        return codes
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether a feature for every entry of the padded table would be mostly waste."""
+        width = self.probabilities.shape[-1]
+        return width > _MOST_FEATURES or self.dim * width > 4 * sum(self.sizes)
+
+    def slots(self, values: Float[Array, "... dim"]) -> Slots:
+        """Each cell's place in the table, as `LookupKernel` counts them."""
+        codes = self._codes(values)
+        order, starts = np.argsort(codes, axis=1), codes.shape[1] * np.arange(self.dim)[:, None]
+
+        def of_column(cells: Array, ordered: Array, slots: Array) -> Array:
+            at = jnp.minimum(jnp.searchsorted(ordered, cells), len(ordered) - 1)
+            return jnp.where(ordered[at] == cells, slots[at], codes.size + 1)
+
+        tables: Any = np.take_along_axis(codes, order, axis=1), (starts + order).astype(np.int32)
+        found = jax.vmap(of_column, (-1, 0, 0), -1)(values, *tables)
+        return jnp.where(jnp.isnan(values), codes.size, found)
 
     def supports(self, values: Array) -> Array:
+        if self._is_wide:
+            return self.slots(values) < self.dim * self.probabilities.shape[-1]
         codes = jnp.expand_dims(self._codes(values).T, range(2, values.ndim + 1))
         return jnp.any(values.T[None] == codes, axis=0).T
+
+    def kernel(self, log_weights: PerComponent) -> Kernel:
+        return LookupKernel(self, log_weights) if self._is_wide else super().kernel(log_weights)
+
+    def _coordinates(self) -> tuple[Int[np.ndarray, " slots"], Int[np.ndarray, " coordinates"]]:
+        """For clustering, a wide column's categories share coordinates: each slot's, and whose."""
+        widths, places = np.minimum(self.sizes, _MOST_FEATURES), np.arange(self.table().shape[1])
+        shared = (np.cumsum(widths) - widths)[:, None] + places[None] % widths[:, None]
+        return shared.ravel().astype(np.int32), np.repeat(np.arange(self.dim), widths)
+
+    def points(self, values: Array) -> Points:
+        if not self._is_wide:
+            return super().points(values)
+        coordinate, column = self._coordinates()
+        hit = jnp.take(coordinate, self.slots(values), mode="fill", fill_value=-1)[:, column]
+        is_own = hit == np.arange(len(column), dtype=np.int32)[None]
+        return jnp.where(hit < 0, jnp.nan, is_own.astype(values.dtype))
+
+    def around(self, centres: Points, rows: Rows) -> Self:
+        if not self._is_wide:
+            return super().around(centres, rows)
+        (coordinate, column), shape = self._coordinates(), self.probabilities.shape[1:]
+        counts = tally(self.slots(rows.values), rows.dense_weights()[None], shape)
+        overall = safe_divide(counts, jnp.sum(counts, axis=-1, keepdims=True)).ravel()
+        within = safe_divide(
+            overall, jax.ops.segment_sum(overall, coordinate, len(column))[coordinate]
+        )
+        table = (centres[:, coordinate] * within[None] + overall[None]).reshape(-1, *shape)
+        table = best_rate(table, jnp.sum(table, axis=-1, keepdims=True), self.probabilities)
+        return replace(self, probabilities=table)
 
     def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
         labels = self.categories[column] if self.categories else range(self.sizes[column])
@@ -132,10 +197,15 @@ class Categorical(OnSimplex):
         return [(cells[None] == self._codes(cells).T[..., None]).astype(cells.dtype)], 0.0
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
-        ends = jnp.cumsum(self.probabilities, axis=-1)[labels]
-        draws = ends[..., -1:] * jax.random.uniform(key, (*ends.shape[:2], 1), ends.dtype)
-        places = jnp.sum(ends <= draws, axis=-1, dtype=jnp.int32)
-        return jnp.take_along_axis(self._codes(ends), places.T, axis=1).T
+        ends, width = jnp.cumsum(self.probabilities, axis=-1), self.probabilities.shape[-1]
+        own = labels[:, None], np.arange(self.dim, dtype=np.int32)[None]
+        draws = ends[(*own, -1)] * jax.random.uniform(key, (len(labels), self.dim), ends.dtype)
+        # By bisection, so that no row holds all the categories.
+        places = jnp.zeros(draws.shape, jnp.int32)
+        for bit in reversed(range((width - 1).bit_length())):
+            further = jnp.minimum(places + 2**bit, width - 1)
+            places = jnp.where(ends[(*own, further - 1)] <= draws, further, places)
+        return jnp.asarray(self._codes(ends))[own[1], places]
 
 
 def _real(sizes: list[int], width: int) -> np.ndarray:
@@ -143,5 +213,11 @@ def _real(sizes: list[int], width: int) -> np.ndarray:
 
 
 def _even(lists: Any, size: int, dtype: Any) -> np.ndarray:
-    real = _real(list(map(len, lists)), max(map(len, lists)))
+    width = max(map(len, lists))
+    hardware.require_memory(
+        _COPIES_IN_A_ROUND * size * len(lists) * width * np.dtype(dtype).itemsize,
+        f"Fitting {size} components over {len(lists):,} columns padded to {width:,} categories",
+        "Give the widest columns their own parts of a Product.",
+    )
+    real = _real(list(map(len, lists)), width)
     return np.tile(real / real.sum(axis=1, keepdims=True), (size, 1, 1)).astype(dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.options import as_count
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Data
 from blockem_jax.families.base import Points, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, read_alike
 from blockem_jax.families.discrete.base import OnSimplex, counting_magnitude
@@ -86,7 +86,7 @@ class Multinomial(OnSimplex):
         base = log_factorial(jnp.sum(cells, axis=0)) - jnp.sum(log_factorial(cells), axis=0)
         return [cells], base[None]
 
-    def survey(self, rows: Rows | None) -> Trials | None:
+    def survey(self, rows: Data | None) -> Trials | None:
         return None if rows is None else Trials.of(rows, lambda x: jnp.sum(x, 1, keepdims=True))
 
     def magnitude(self, survey: Trials | None) -> ByColumn | None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from blockem_jax.data import arrays
-from blockem_jax.data.rows import Rows
+from blockem_jax.data import arrays, rounding
+from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Faults, Gain, Mask, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
@@ -139,7 +139,7 @@ class AbstractGaussian(TableFamily):
         """Which columns are independent of the others in every component."""
         return jnp.ones(self.dim, bool)
 
-    def survey(self, rows: Rows | None) -> Survey:
+    def survey(self, rows: Data | None) -> Survey:
         if rows is not None:
             return Survey.of_rows(rows, self.is_full)
         fixed = jax.lax.stop_gradient(self)
@@ -186,7 +186,7 @@ class AbstractGaussian(TableFamily):
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
         deviation = np.sqrt(self._variance_on_host())
-        arrays.refuse_rounded_clusters(given, dtype, self.mean, deviation, self.label)
+        rounding.refuse_clusters(given, dtype, self.mean, deviation, self.label)
 
     def _variance_on_host(self) -> Any:
         """`column_variance`, without the programs that slicing on the device would compile."""

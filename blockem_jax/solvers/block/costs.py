@@ -38,9 +38,9 @@ def _em_round(model: Mixture, rows: Rows) -> Mixture:
 def measured_costs(model: Mixture, rows: Rows) -> PerComponent:
     """Microseconds for each block's E-step and M-step, from timing each stack on some rows."""
     rows, costs = rows.thinned(_PROBE_ROWS), []
-    for group, survey in zip(model.groups, rows.summary.survey, strict=True):
+    for group, survey in zip(model.groups, rows.survey, strict=True):
         alone = Mixture(jnp.full(group.n_components, 1 / group.n_components, rows.dtype), group)
-        own_rows = replace(rows, labels=None, summary=replace(rows.summary, survey=(survey,)))
+        own_rows = replace(rows.edited(labels=None), survey=(survey,))
         seconds = min(_timed(_em_round, alone, own_rows)[1] for _ in range(_PROBES))
         costs.append(1e6 * seconds / group.n_components)
     return _for_each_block(model, costs)

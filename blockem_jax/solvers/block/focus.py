@@ -26,7 +26,7 @@ _FEWEST_ROWS = 8192
 
 def is_worthwhile(model: Mixture, rows: Rows) -> bool:
     # An M-step that reads the rows again needs the normaliser of all of them.
-    return model.has_statistics and len(rows) >= _FEWEST_ROWS and rows.split is None
+    return model.has_statistics and len(rows) >= _FEWEST_ROWS and rows.source.is_local
 
 
 class Focus(NamedTuple):

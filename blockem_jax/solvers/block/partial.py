@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import Tile, TileOutput, scan_tiles
+from blockem_jax.data.sources.base import TileOutput
+from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
 from blockem_jax.families.stacks import all_features, normalise, split
@@ -57,7 +58,7 @@ class Outcome(NamedTuple):
 
 
 def redo_capacity(rows: Rows) -> int:
-    if rows.split is not None:  # gathering the rows would move them between devices
+    if not rows.source.is_local:  # gathering the rows would move them between devices
         return 0
     return min(len(rows), max(_FEWEST_REDO_ROWS, int(len(rows) * _REDO_SHARE)))
 

@@ -41,7 +41,7 @@ def full_pass(model: Mixture, rows: Rows) -> tuple[Expectation, Normaliser]:
 def gains_on_offer(state: State, rows: Rows) -> PerComponent:
     """What each block would gain from its M-step, for a state whose statistics are all fresh."""
     update = Update(state.model, state.statistics, rows)
-    gains = update.gains(update.maximise())[0] / rows.summary.total_weight
+    gains = update.gains(update.maximise())[0] / rows.total_weight
     return jnp.where(gains > 0, gains, 0)
 
 
@@ -91,11 +91,11 @@ def m_step(
     report = measure_q_gain(state, gain, size, rows, Proof.Q_OR_OBJECTIVE)
     certified = jnp.isfinite(gain) & (report.q_gain >= -report.progress_rounding)
     q_gain = jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
-    counts = jnp.maximum(statistics.counts, rows.summary.lightest)
+    counts = jnp.maximum(statistics.counts, rows.lightest)
     leapt = jnp.any(plan.active & (block_gains > _MOST_CERTIFIED_GAIN * counts))
     report = report._replace(q_gain=jnp.where(leapt, jnp.nan, q_gain))
     certified &= ~leapt
-    return Candidate(model, block_gains / rows.summary.total_weight, report, certified)
+    return Candidate(model, block_gains / rows.total_weight, report, certified)
 
 
 def score(

@@ -129,7 +129,7 @@ class BlockEM(Solver):
                 f"BlockEM updates a Mixture one component at a time, and {type(model).__name__} "
                 "has no such blocks. Use EM() or WindowEM()."
             )
-        if rows.feed is not None:
+        if not rows.source.is_resident:
             raise ValueError(
                 "BlockEM keeps numbers for every row and returns to chosen rows, which a stream "
                 "does not allow. Use the default solver, or load the data."

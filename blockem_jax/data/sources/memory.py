@@ -1,31 +1,42 @@
-"""Cutting rows into blocks."""
+"""Rows on one device, and the ways to cut them into blocks."""
 
-import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.feeds import Cut
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.tiles import merge_range
-from blockem_jax.numerics.control import is_traced, replace
+from blockem_jax.data.sources.base import Batch, Blocks, Source, TileOutput, Visit
+from blockem_jax.numerics.control import is_traced
+from blockem_jax.numerics.merging import merge_range
 
 T = TypeVar("T")
 
 
-class Blocks(eqx.Module):
-    @abc.abstractmethod
-    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
-        """One block, padded with rows of weight 0 to the length of the longest."""
+class InMemory(Source):
+    is_local: ClassVar[bool] = True
 
-    def fold(self, body: Callable[[Rows], T], rows: Rows, number: Int[Array, ""]) -> T:
-        """`body` merged over pieces that make up one block."""
-        return body(self.block(rows, number))
+    def fold(self, visit: Visit, beside: PyTree) -> TileOutput:
+        return visit(self.held, beside)
+
+    def blocks(self, n_blocks: int, shuffle: bool, whole: bool, key: PRNGKeyArray) -> Blocks:
+        if shuffle:
+            return DealtBlocks.of(self.n_rows, n_blocks, key)
+        return ListedBlocks.consecutive(self.n_rows, n_blocks)
+
+
+def subset(source: Source, index: Int[Array, " few"], present: Bool[Array, " few"]) -> InMemory:
+    """The rows at `index`, with weight 0 where `present` is false."""
+    picked = jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), source.batch)
+    return InMemory(only(present, picked, source.dtype), source.dtype)
+
+
+def only(present: Bool[Array, " rows"], batch: Batch, dtype: np.dtype) -> Batch:
+    weights = present.astype(dtype)
+    return batch._replace(weights=weights if batch.weights is None else weights * batch.weights)
 
 
 class DealtBlocks(Blocks):
@@ -43,11 +54,11 @@ class DealtBlocks(Blocks):
         runs = -(-n_rows // n_blocks)
         return cls(jax.random.randint(key, (runs,), 0, n_blocks, jnp.int32), n_blocks)
 
-    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
+    def block(self, source: Source, number: Int[Array, ""]) -> Source:
         within = self.firsts + number
         within = jnp.where(within < self.n_blocks, within, within - self.n_blocks)
         index = self.n_blocks * jnp.arange(len(self.firsts), dtype=jnp.int32) + within
-        return rows.subset(index, index < len(rows))
+        return subset(source, index, index < source.n_rows)
 
 
 class ListedBlocks(Blocks):
@@ -83,51 +94,22 @@ class ListedBlocks(Blocks):
             )
         return self
 
-    def _run(self, rows: Rows, first: Array, length: int, end: Array) -> Rows:
+    def _run(self, source: Source, first: Array, length: int, end: Array) -> Source:
         place = first + jnp.arange(length, dtype=jnp.int32)
         index = place if self.order is None else jnp.take(self.order, place, mode="clip")
-        return rows.subset(index, place < end)
+        return subset(source, index, place < end)
 
-    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
-        return self._run(rows, self.edges[number], self.longest, self.edges[number + 1])
+    def block(self, source: Source, number: Int[Array, ""]) -> Source:
+        return self._run(source, self.edges[number], self.longest, self.edges[number + 1])
 
-    def fold(self, body: Callable[[Rows], T], rows: Rows, number: Int[Array, ""]) -> T:
-        usual = -(-len(rows) // (len(self.edges) - 1))
+    def fold(self, body: Callable[[Source], T], source: Source, number: Int[Array, ""]) -> T:
+        usual = -(-source.n_rows // (len(self.edges) - 1))
         if self.longest <= 2 * usual:
-            return super().fold(body, rows, number)
+            return super().fold(body, source, number)
         # Padding every block to the longest would multiply the work, so go piece by piece.
         first, end = self.edges[number], self.edges[number + 1]
 
         def piece(count: Array) -> T:
-            return body(self._run(rows, first + count * usual, usual, end))
+            return body(self._run(source, first + count * usual, usual, end))
 
         return merge_range(piece, jnp.int32(0), (end - first + usual - 1) // usual)
-
-
-class ShardedBlocks(Blocks):
-    """Each device cuts its own rows, so that every block has a part on all of them."""
-
-    local: Blocks
-
-    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
-        def cut(own: Rows, _: None) -> tuple[Any, Any, Any]:
-            block = self.local.block(own, number)
-            return block.values, block.weights, block.labels
-
-        values, weights, labels = rows.on_each_shard(cut)
-        return replace(rows, values=values, weights=weights, labels=labels)
-
-
-class FedBlocks(Blocks):
-    """Runs of a stream's pieces. They must be visited in order."""
-
-    cut: Cut = eqx.field(static=True)
-    n_blocks: int = eqx.field(static=True)
-
-    def block(self, rows: Rows, number: Int[Array, ""]) -> Rows:
-        assert self.cut.n_pieces == self.n_blocks
-        return rows.feed.piece(rows, self.cut, number)
-
-    def fold(self, body: Callable[[Rows], T], rows: Rows, number: Int[Array, ""]) -> T:
-        each = self.cut.n_pieces // self.n_blocks
-        return merge_range(lambda n: body(rows.feed.piece(rows, self.cut, n)), number * each, each)

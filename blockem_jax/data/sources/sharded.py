@@ -3,19 +3,22 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.numerics.control import is_traced
+from blockem_jax.data.sources.base import Batch, Blocks, Source, TileOutput, Visit, count_rows
+from blockem_jax.data.sources.memory import InMemory
+from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.numerics.merging import merge_stacked
 
 
 class Split(NamedTuple):
     mesh: Mesh
     axes: tuple[str, ...]  # those of the mesh along which the rows are divided
-    padding: int = 0  # rows of weight 0 that make them divide evenly
 
     @classmethod
     def over(cls, mesh: Any, axes: Any = None) -> "Split":
@@ -60,16 +63,55 @@ class Split(NamedTuple):
             function, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
         )(*by_row)
 
-    def distribute(self, tree: PyTree, n_rows: int) -> tuple[PyTree, "Split"]:
+
+class Sharded(Source):
+    split: Split = eqx.field(static=True)
+    padding: int = eqx.field(static=True, default=0)  # rows of weight 0 that make them divide
+
+    @classmethod
+    def spread(cls, batch: Batch, dtype: np.dtype, split: Split) -> "Sharded":
         """This process's rows, padded with zeros, as its part of arrays over the whole mesh."""
+        n_rows = count_rows(batch)
         counts = np.ravel(multihost_utils.process_allgather(np.int32(n_rows)))
-        local_shards = self.n_shards // len(counts)
+        local_shards = split.n_shards // len(counts)
         length = local_shards * -(-int(counts.max()) // local_shards)
+        if batch.weights is None and (length > n_rows or len(counts) > 1):
+            batch = batch._replace(weights=np.ones(n_rows, dtype))
 
         def spread(leaf: Any) -> jax.Array:
             if length > n_rows:
                 leaf = np.pad(leaf, [(0, length - n_rows)] + [(0, 0)] * (leaf.ndim - 1))
-            return jax.make_array_from_process_local_data(self.by_row, np.asarray(leaf))
+            return jax.make_array_from_process_local_data(split.by_row, np.asarray(leaf))
 
         padding = length * len(counts) - int(counts.sum())
-        return jax.tree.map(spread, tree), self._replace(padding=padding)
+        return cls(jax.tree.map(spread, batch), dtype, split, padding)
+
+    def fold(self, visit: Visit, beside: PyTree) -> TileOutput:
+        def of_shard(own: Batch, aligned: PyTree) -> TileOutput:
+            output = visit(own, aligned)
+            return output._replace(total=take(output.total, None))
+
+        totals, per_row = self.split.on_each(of_shard, self.held, beside)
+        return TileOutput(
+            None if totals is None else merge_stacked(self.everywhere(totals)), per_row
+        )
+
+    def blocks(self, n_blocks: int, shuffle: bool, whole: bool, key: PRNGKeyArray) -> Blocks:
+        length = self.n_rows // self.split.n_shards
+        own = jax.eval_shape(lambda held: take(held, slice(length)), self.held)
+        return ShardedBlocks(InMemory(own, self.dtype).blocks(n_blocks, shuffle, whole, key))
+
+    def everywhere(self, tree: PyTree) -> PyTree:
+        return self.split.everywhere(tree)
+
+
+class ShardedBlocks(Blocks):
+    """Each device cuts its own rows, so that every block has a part on all of them."""
+
+    local: Blocks
+
+    def block(self, source: Any, number: Int[Array, ""]) -> Source:
+        def cut(own: Batch) -> Batch:
+            return self.local.block(InMemory(own, source.dtype), number).held
+
+        return replace(source, held=source.split.on_each(cut, source.held))

@@ -1,0 +1,1 @@
+"""Where rows are kept: on one device, over a mesh, or in a stream."""

@@ -1,0 +1,59 @@
+"""The user's data as one model reads it. Arrays, tables and a stream's chunks all pass here."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from blockem_jax.data import arrays
+from blockem_jax.data.labels import read_labels
+from blockem_jax.data.origins import Origin
+from blockem_jax.data.sources.base import Batch
+from blockem_jax.data.streams import Chunk
+from blockem_jax.data.tables import Headed, collected, column_names
+from blockem_jax.models.checking import working_type
+
+if TYPE_CHECKING:
+    from blockem_jax.models.base import LatentModel
+
+
+class Reading(NamedTuple):
+    batch: Batch  # in the type of the fit, and perhaps still in the caller's memory
+    origin: Origin  # with all the rows as they were given
+    dtype: np.dtype
+    labels_hold: Any  # whether traced labels are valid
+
+
+def read(model: "LatentModel", chunk: Chunk, name: str, dtype: np.dtype | None = None) -> Reading:
+    """Shapes and types are checked here, and values by `checking`."""
+    data = collected(chunk.data)
+    parts, structure = jax.tree.flatten(model.read(data, name))
+    given = jax.tree.unflatten(structure, [p.values if isinstance(p, Headed) else p for p in parts])
+    headers = tuple(part.header if isinstance(part, Headed) else None for part in parts)
+    model.check_shapes(given)
+    n_rows = _shared_length(given, name)
+    dtype = working_type(model, given) if dtype is None else dtype
+
+    def converted(leaf: arrays.AnyArray) -> arrays.AnyArray:
+        if model.keeps_integers and not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return arrays.as_integers(leaf, name)
+        return arrays.as_type(leaf, dtype)
+
+    weights, labels, labels_hold = arrays.read_weights(chunk.sample_weight, n_rows), None, True
+    if chunk.labels is not None:
+        labels, labels_hold = read_labels(chunk.labels, n_rows, model.n_labels)
+    weights = None if weights is None else arrays.as_type(weights, dtype)
+    batch = Batch(jax.tree.map(converted, given), weights, labels)
+    return Reading(batch, Origin(given, headers, column_names(data)), dtype, labels_hold)
+
+
+def _shared_length(given: PyTree, name: str) -> int:
+    shapes = [leaf.shape for leaf in jax.tree.leaves(given)]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ValueError(
+            f"Every array in {name} needs the same number of rows on its first axis, but the "
+            f"shapes are {shapes}."
+        )
+    return shapes[0][0]
