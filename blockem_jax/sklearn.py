@@ -20,6 +20,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 import blockem_jax as bem
 from blockem_jax.analysis.sweeps import without_padding
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.status import has_failed
 from blockem_jax.solvers.base import Solver
@@ -187,6 +188,7 @@ class GaussianMixture(mixture.GaussianMixture):
             weights, _FAMILIES[self.covariance_type](means, covariances, **self._options)
         )
 
+    @under_any_mesh
     def _fitted(self, x: np.ndarray, weights: Any, warm: bool) -> bem.Result:
         key = jax.random.key(check_random_state(self.random_state).randint(2**31))
         tol: Any = bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None

@@ -91,13 +91,13 @@ def test_your_own_parts_need_a_template(path):
 def test_bad_files_are_named(path):
     bem.save(path, START)
     whole = path.read_bytes()
-    version = b'"blockem_jax":"1"'
+    version = b'"blockem_jax":"2"'
     for content, message in [
         (whole[:-3], "truncated"),
         (whole[:20], "truncated"),
         (b"", "truncated"),
         (whole[:-1] + b"\x01", "damaged"),
-        (whole.replace(version, version.replace(b"1", b"2")), "Upgrade"),
+        (whole.replace(version, version.replace(b"2", b"3")), "Upgrade"),
         (pickle.dumps({"a": 1}), "not a blockem_jax file"),
         (safetensors.numpy.save({"a": np.ones(1)}), "not one that blockem_jax wrote"),
     ]:

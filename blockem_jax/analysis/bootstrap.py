@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.analysis.printing import as_text, named_numbers
 from blockem_jax.analysis.weighting import Weighting, WeightKind
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
@@ -82,6 +83,7 @@ def _summary(values: Any, status: Array, quantile: float | None) -> Any:
     return jax.tree.map(of_leaf, values)
 
 
+@under_any_mesh
 def bootstrap(
     model: LatentModel,
     data: Any,

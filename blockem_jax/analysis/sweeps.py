@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
@@ -63,6 +64,7 @@ class Sweep:
         return as_text({"": marks} | self.table)
 
 
+@under_any_mesh
 def sweep(
     families: Any,
     x: Any,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.base import Batch, TileOutput, count_rows
 from blockem_jax.numerics import hardware
@@ -98,6 +99,7 @@ def _scan_batch(
     return jax.lax.scan(next_run, TileOutput(zeros_from(shapes.total), blank), firsts)[0]
 
 
+@under_any_mesh
 def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Data, width: int = 64) -> T:
     """Merge `body(values, weights)` over all tiles. `width` is its numbers held for each row."""
     return scan_tiles(lambda tile: TileOutput(body(tile.values, tile.weights)), rows, width).total

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.streams import Chunk
 from blockem_jax.fitting.gradients import with_gradients
@@ -30,6 +31,7 @@ from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
 
 
+@under_any_mesh
 def fit(
     model: LatentModel,
     data: Any,
@@ -91,21 +93,33 @@ def iterates(
 
     The sequence is endless unless the fit fails; the generator then returns the `Status`.
     """
-    given = read_task(model, Chunk(data, sample_weight), solver or EM(), None, keep=True)
-    task = given.bare()
-    run = set_out(task, model, key)
+    task, run = _first_run(model, Chunk(data, sample_weight), solver or EM(), key)
     if is_traced((run, task)):
         raise TypeError("iterates runs on the host. Under a transform, scan over solver.step.")
 
     def generate(run: Run) -> Generator[Any, None, Status]:
-        yield run.state.model
-        while run.going:
-            run, history = burst(task, run, 1)
-            if history.accepted[0]:
-                yield finished(run.state.model, run.state.model, given.rows)
-        return Status(int(run.status))
+        accepted, status = True, Status(int(run.status))
+        while True:
+            if accepted:
+                yield run.state.model
+            if status != Status.MAX_ROUNDS:
+                return status
+            run, accepted, status = _next_round(task, run)
 
     return generate(run)
+
+
+@under_any_mesh
+def _first_run(model: LatentModel, chunk: Chunk, solver: Solver, key: Any) -> tuple[Task, Run]:
+    task = read_task(model, chunk, solver, None, keep=True)
+    return task, set_out(task.bare(), model, key)
+
+
+@under_any_mesh
+def _next_round(task: Task, run: Run) -> tuple[Run, bool, Status]:
+    run, history = burst(task.bare(), run, 1)
+    finished(run, run.state.model, task.rows)
+    return run, bool(history.accepted[0]), Status(int(run.status))
 
 
 def set_out(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.sharded import Split
@@ -44,6 +45,7 @@ RunBatch = Callable[[PRNGKeyArray, int], tuple[Result, Marks]]
 RunAll = Callable[[PRNGKeyArray, int], tuple[Result, Marks | None]]
 
 
+@under_any_mesh
 def fit_restarts(
     family: Any,
     x: Any,

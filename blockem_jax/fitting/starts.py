@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from blockem_jax.data.arrays import float_type, to_device
 from blockem_jax.data.labels import as_responsibilities
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
@@ -25,6 +26,7 @@ from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.numerics.programs import program_with_static
 
 
+@under_any_mesh
 def init(
     family: Any,
     x: Any,

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
@@ -18,6 +19,7 @@ from blockem_jax.numerics.programs import program
 Model = TypeVar("Model", bound=LatentModel)
 
 
+@under_any_mesh
 def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple[PyTree, Scalar]:
     """The expected statistics of `data`, and the objective that `fit` reports."""
     rows = read_rows(model, Chunk(data, sample_weight))
@@ -25,6 +27,7 @@ def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple
     return finished(_e_step(converted, rows.bare()), model, rows)
 
 
+@under_any_mesh
 def m_step(
     model: Model, statistics: PyTree, data: Any, *, mask: Any = None, sample_weight: Any = None
 ) -> Model:

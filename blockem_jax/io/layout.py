@@ -1,5 +1,6 @@
 """A pytree as JSON and named arrays. Reading builds only the library's own classes."""
 
+import dataclasses
 import enum
 import importlib
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from blockem_jax.io import settings
 from blockem_jax.models.base import LatentModel
 
 # The classes that a file may name, by the module that defines them. Their names and fields are
 # part of the format.
 _MODULES = {
+    "analysis.bootstrap": "Bootstrap",
+    "analysis.sweeps": "Sweep",
     "families.discrete.binary": "Bernoulli Binomial",
     "families.discrete.categorical": "Categorical",
     "families.discrete.multinomial": "Multinomial",
@@ -48,7 +52,9 @@ class _ForeignError(TypeError):
 def _store(leaf: Any, arrays: Arrays) -> dict[str, Any]:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     name = str(len(arrays))
-    arrays[name] = np.asarray(jax.random.key_data(leaf) if is_key else leaf, order="C")
+    arrays[name] = array = np.asarray(jax.random.key_data(leaf) if is_key else leaf, order="C")
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise TypeError(f"A file holds NumPy's real numbers, not an array of {array.dtype}.")
     return {"array": name, "key": str(jax.random.key_impl(leaf))} if is_key else {"array": name}
 
 
@@ -67,26 +73,38 @@ def encode(node: Any, arrays: Arrays) -> Any:
     if kind in (tuple, list):
         return {kind.__name__: [encode(entry, arrays) for entry in node]}
     if kind is dict:
-        return {"dict": [[encode(part, arrays) for part in entry] for entry in node.items()]}
+        return {"dict": [[settings.encode(key), encode(own, arrays)] for key, own in node.items()]}
     before = len(arrays)
     try:
         if _HOMES.get(kind.__name__) != kind.__module__:
-            raise _ForeignError(f"Only models and results can be saved, not a {kind.__name__}.")
+            raise _ForeignError(
+                f"Only models, results, sweeps and bootstraps can be saved, not a {kind.__name__}."
+            )
         if isinstance(node, enum.Enum):
             return {"class": kind.__name__, "name": node.name}
-        names = getattr(kind, "_fields", None) or kind.__dataclass_fields__
-        fields = {name: encode(getattr(node, name), arrays) for name in _own(node, names)}
+        fields = {
+            name: settings.encode(own) if name in _settings_of(kind) else encode(own, arrays)
+            for name, own in _fields(node)
+        }
         return {"class": kind.__name__, "fields": fields}
     except _ForeignError:
         if not isinstance(node, LatentModel):
             raise
     while len(arrays) > before:
         arrays.popitem()
-    return {"custom": kind.__name__, "leaves": leaves_of(node, arrays)}
+    leaves = leaves_of(node, arrays)
+    return {"custom": kind.__name__, "leaves": leaves, "settings": settings.described(node)}
 
 
-def _own(node: Any, names: Any) -> list[str]:
-    return [name for name in names if isinstance(node, tuple) or name in vars(node)]
+def _settings_of(kind: type) -> set[str]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return {field.name for field in fields if settings.is_static(field)}
+
+
+def _fields(node: Any) -> list[tuple[str, Any]]:
+    if isinstance(node, tuple):
+        return list(node._asdict().items())  # type: ignore[attr-defined]
+    return [(name, vars(node)[name]) for name in node.__dataclass_fields__ if name in vars(node)]
 
 
 def _fetch(entry: dict[str, Any], arrays: Arrays) -> Any:
@@ -120,16 +138,25 @@ def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
                 f"The file holds a {entry['custom']} with parts of your own, whose code it does "
                 "not carry. Pass a model built the same way as like=."
             )
-        return filled(like, entry["leaves"], arrays)
+        model, own = filled(like, entry["leaves"], arrays), settings.described(like)
+        for path, saved in entry.get("settings", {}).items():
+            if own.get(path, saved) != saved:
+                raise ValueError(f"The file has {saved} at {path}, but like= has {own[path]}.")
+        return model
     if "class" not in entry:
         ((name, entries),) = entry.items()
         if name == "dict":
-            return {decode(key, arrays, like): decode(own, arrays, like) for key, own in entries}
+            return {settings.decode(key, arrays): decode(own, arrays, like) for key, own in entries}
         return _SEQUENCES[name](decode(own, arrays, like) for own in entries)
     kind = getattr(importlib.import_module(_HOMES[entry["class"]]), entry["class"])
     if issubclass(kind, enum.Enum):
         return kind[entry["name"]]
-    fields = {name: decode(own, arrays, like) for name, own in entry["fields"].items()}
+    fields = {
+        name: settings.decode(own, arrays)
+        if name in _settings_of(kind)
+        else decode(own, arrays, like)
+        for name, own in entry["fields"].items()
+    }
     if issubclass(kind, tuple):
         return kind(**fields)
     node = object.__new__(kind)

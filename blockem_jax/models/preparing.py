@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.data.sampling import sampled
 from blockem_jax.data.sources.base import Source, count_rows
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _MOST_ROWS = 2**31 - 2**24
 
 
+@under_any_mesh
 def prepare(
     model: "LatentModel",
     data: Any,

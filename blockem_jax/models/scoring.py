@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.pieces import one_behind
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import Source
@@ -27,6 +28,7 @@ Model = TypeVar("Model", bound="LatentModel")
 Score = Callable[[Model, Rows], Array]
 
 
+@under_any_mesh
 def score_rows(score: Score, model: Model, x: Any) -> Any:
     """`score` for each row of `x`. Under a transform, a bad row gives NaN, or -1 for a label."""
     model.check_shapes(None)

@@ -1,6 +1,10 @@
 """Sizes that depend on the platform: of tiles, pieces, batches and memory."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import jax
 import psutil
@@ -14,6 +18,7 @@ _ACCELERATOR_PIECE_BYTES = 2**26
 _FEWEST_TILE_ROWS = 128
 _MOST_CPU_TILE_ROWS = 4096
 _MOST_ACCELERATOR_TILE_ROWS = 2**20
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def on_cpu() -> bool:
@@ -48,15 +53,35 @@ def lanes_at_once(bytes_per_lane: int) -> int:
 
 @functools.cache
 def memory_bytes() -> int:
-    """That of the default device or of the host, whichever has less."""
-    host = psutil.virtual_memory().total
-    return min(host, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host)
+    """The least of the default device's, the host's, and any limit set on this process."""
+    device = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or math.inf
+    return int(min(psutil.virtual_memory().total, device, *_group_limits(), *_address_limits()))
+
+
+def _group_limits() -> Iterator[int]:
+    """Containers and batch jobs set theirs on a Linux control group, or on one above it."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
+        for folder in (own := PurePosixPath(group.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # not there, or "max"
+                yield int((_GROUPS / controllers / folder / name).read_text())
+
+
+def _address_limits() -> list[int]:
+    """Those of `ulimit -v` and `ulimit -d`."""
+    kinds = [
+        getattr(psutil, name) for name in ("RLIMIT_AS", "RLIMIT_DATA") if hasattr(psutil, name)
+    ]
+    return [limit for kind in kinds if (limit := psutil.Process().rlimit(kind)[0]) > 0]
 
 
 def require_memory(needed_bytes: int, what: str, instead: str) -> None:
     """Refuse a request that cannot fit."""
     if needed_bytes > (limit := memory_bytes()):
         raise ValueError(
-            f"{what} needs about {needed_bytes / 2**30:,.0f} GiB, but the device has "
-            f"{limit / 2**30:,.0f} GiB. {instead}"
+            f"{what} needs about {needed_bytes / 2**30:,.1f} GiB, but this process can use "
+            f"{limit / 2**30:,.1f} GiB. {instead}"
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.fit import fit
@@ -81,6 +82,7 @@ class Replicates(LatentModel):
         self._one.check_shapes(values and values[0])
 
 
+@under_any_mesh
 def bootstrap(
     start: Spectrum,
     sites: Sites | SiteStream,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_key
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
@@ -81,12 +82,14 @@ class Solver(eqx.Module):
     # Whether every accepted state has an exact objective, so that none is needed at the end.
     always_exact: ClassVar[bool] = False
 
+    @under_any_mesh
     def init(self, model: LatentModel, data: Any, key: PRNGKeyArray | None = None) -> State:
         """The state before the first round. For sample weights, pass `prepare`d data."""
         rows = read_rows(model, Chunk(data), keep=is_traced((self, key)))
         model, bare = cast(model, rows.dtype), rows.bare()
         return jax.block_until_ready(_start(self.calibrated(model, bare), model, bare, as_key(key)))
 
+    @under_any_mesh
     def step(self, state: State, data: Any) -> tuple[State, Report]:
         """One round, as proposed: no gate has judged it."""
         rows = read_rows(state.model, Chunk(data), keep=is_traced((self, state)))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
@@ -48,6 +49,7 @@ class OnlineEM(eqx.Module):
     def __init__(self, window: int = 10, *, average: str | None = None) -> None:
         self.window, self.average = as_count(window, "window"), as_average(average)
 
+    @under_any_mesh
     def init(self, model: LatentModel, example: Any) -> OnlineState:
         """The state before any update. The `example` chunk only sets types and shapes."""
         rows = read_rows(model, Chunk(example)).bare()
@@ -55,6 +57,7 @@ class OnlineEM(eqx.Module):
         refuse_model(model)
         return jax.block_until_ready(_first_state(self, model, rows))
 
+    @under_any_mesh
     def update(
         self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
     ) -> OnlineState:

@@ -16,6 +16,11 @@ from blockem_jax.numerics.control import is_traced, replace, take
 from blockem_jax.numerics.merging import merge_stacked
 
 
+def automatic(mesh: Mesh) -> Mesh:
+    """With automatic axes, the models and statistics need no sharding in their types."""
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
 class Split(NamedTuple):
     mesh: Mesh
     axes: tuple[str, ...]  # those of the mesh along which the rows are divided
@@ -26,10 +31,8 @@ class Split(NamedTuple):
             raise TypeError(
                 f"mesh must be a jax.sharding.Mesh, as jax.make_mesh gives, not {mesh!r}."
             )
-        # With automatic axes, the models and statistics need no sharding in their types.
-        automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
         axes = mesh.axis_names if axes is None else axes
-        return cls(automatic, axes if isinstance(axes, tuple) else (axes,))
+        return cls(automatic(mesh), axes if isinstance(axes, tuple) else (axes,))
 
     @classmethod
     def found_in(cls, values: PyTree) -> "Split | None":

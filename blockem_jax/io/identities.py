@@ -1,0 +1,79 @@
+"""Telling one fit from another, so that a checkpoint resumes only its own."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from blockem_jax.data.fingerprints import fingerprint
+from blockem_jax.data.rows import Rows
+from blockem_jax.fitting.rounds import Run
+from blockem_jax.fitting.task import Task
+from blockem_jax.io import settings
+from blockem_jax.numerics.control import replace
+
+# Text that must match, and numbers that must be alike, by what they describe.
+Identity = dict[str, list[Any]]
+
+# The same start may come out a little differently on other hardware.
+_LIKENESS = 1e-4
+
+
+def of_fit(task: Task, run: Run) -> Identity:
+    solver, model = task.solver, run.state.model
+    # Measured costs differ from run to run, and the saved state has its own.
+    solver = replace(solver, measured=None) if hasattr(solver, "measured") else solver
+    options = sorted((k, v) for k, v in vars(solver).items() if isinstance(v, str | int))
+    return {
+        "solver": [f"{type(solver).__name__} {options}", *_numbers(solver)],
+        "kind of solver": [_structure(solver)],
+        "kind of model": [_structure(model)],
+        "data": [f"{len(rows)} {rows.dtype} {fingerprint(rows)}" for rows in _all_rows(task)],
+        "start": _numbers((model, run.state.objective)),
+    }
+
+
+def first_difference(saved: Identity, own: Identity) -> str | None:
+    for name, entries in own.items():
+        if len(saved[name]) != len(entries) or not all(map(_alike, saved[name], entries)):
+            return name
+    return None
+
+
+def as_in_version_1(
+    saved: Identity, own: Identity, model: Any, task: Task
+) -> tuple[Identity, Identity]:
+    """Both identities, in so far as a version 1 file with this latest `model` can tell.
+
+    It knew data by 256 rows and the totals, so its fit is never taken to have converged.
+    """
+    data = []
+    for rows in _all_rows(task):
+        few = jax.jit(Rows.thinned, static_argnums=1)(rows, 256)
+        facts = rows.total_weight, rows.lightest, rows.mean_weight, rows.stand_in, rows.valid
+        data += [str(len(rows)), *_numbers((few.values, few.labels, facts, rows.survey))]
+    unknown = {"kind of solver": own["kind of solver"], "kind of model": [_structure(model)]}
+    return saved | unknown, own | {"data": data}
+
+
+def _all_rows(task: Task) -> list[Rows]:
+    return [task.rows] if task.held_out is None else [task.rows, task.held_out.rows]
+
+
+def _structure(tree: Any) -> str:
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    return json.dumps([paths, settings.described(tree, with_code=True)], sort_keys=True)
+
+
+def _numbers(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
+
+
+def _alike(saved: Any, own: Any) -> bool:
+    if isinstance(own, str) or isinstance(saved, str):
+        return type(saved) is type(own) and saved == own
+    if saved.shape != own.shape:
+        return False
+    size = np.nan_to_num(np.abs(own)).max(initial=0)
+    return bool(np.allclose(saved, own, _LIKENESS, _LIKENESS**2 * size, equal_nan=True))
