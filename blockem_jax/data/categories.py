@@ -48,6 +48,8 @@ def found_in(column: Column) -> Labels:
         raise TypeError("Traced data cannot set a shape. Give Categorical n_categories.")
     column = column.labelled()
     assert column.labels is not None
+    if not column.labels:
+        misreads.refuse_empty(column)
     refuse_count(len(column.labels), column.name)
     misreads.refuse_labels(column)
     return in_order(column.labels)
@@ -82,10 +84,8 @@ def _codes(column: Column, known: Labels, name: str) -> AnyArray:
     column, code_of = column.labelled(), dict(zip(known, codes_for(known), strict=True))
     assert column.labels is not None
     codes = column.translated([code_of.get(label, np.inf) for label in column.labels])
-    if not is_traced(codes) and (unknown := codes == np.inf).any():
-        label = column.labels[int(column.values[unknown.argmax()])]
-        raise ValueError(
-            f"{name} has {column.cell(label)}, column {column.name!r}, but the categories there "
-            f"are {list(known[:20])}. Give `init` all of them as categories=."
-        )
+    if not is_traced(codes) and (is_unknown := codes == np.inf).any():
+        places = dict.fromkeys(np.asarray(column.values[is_unknown], int).tolist())
+        unknown = [column.labels[place] for place in places]
+        raise ValueError(misreads.no_category(column, unknown, known, name))
     return codes

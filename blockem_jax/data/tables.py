@@ -40,10 +40,7 @@ class Table:
             return self
         makers = dict(zip(self.names, self._makers, strict=True))
         if absent := [column for column in names if column not in makers]:
-            raise ValueError(
-                f"{name} has no column {absent[0]!r}, which the model needs. "
-                f"Its columns are {list(self.names)}."
-            )
+            raise ValueError(misreads.no_column(absent[0], self.names, name))
         return Table(tuple(names), [makers[column] for column in names])
 
     def numbers(self, name: str) -> AnyArray:
@@ -146,7 +143,10 @@ def as_table(data: Any) -> Table | None:
     if not hasattr(frame, "iter_columns"):
         return Table(None, [functools.partial(Column.of_series, frame)])
     makers = [functools.partial(Column.of_series, series) for series in frame.iter_columns()]
-    return Table(tuple(frame.columns), makers)
+    names, native = tuple(frame.columns), frame.to_native()
+    if makers and frame.implementation.is_pandas():
+        misreads.refuse_index(names, native.index, makers[-1])
+    return Table(names, makers)
 
 
 def as_cells(data: Any, name: str) -> Table:
