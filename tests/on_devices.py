@@ -5,6 +5,8 @@ import sys
 
 import jax
 import numpy as np
+from jax.sharding import AxisType
+from scipy.special import logsumexp
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4 if len(sys.argv) == 1 else 2)
@@ -14,7 +16,16 @@ if len(sys.argv) > 1:
 
 import blockem_jax as bem  # noqa: E402
 from blockem_jax.fitting import rounds, task  # noqa: E402
-from tests.support import assert_close, overlapping  # noqa: E402
+from tests.support import (  # noqa: E402
+    assert_close,
+    joint,
+    mixture,
+    objective,
+    overlapping,
+    parameters,
+    posterior,
+    textbook_em,
+)
 
 MESH = jax.make_mesh((4,), ("rows",))
 START, X = overlapping(bem.DiagonalGaussian, 9001)
@@ -57,6 +68,31 @@ def four_devices():
     assert_close(spread.model, plain.model, 1e-4)
 
 
+def under_a_mesh():
+    x = X[:9000]
+    wanted, scores = textbook_em(START, x, 5), logsumexp(joint(START, x), axis=1)
+    labels = posterior(wanted, x).argmax(axis=1)
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        with jax.set_mesh(jax.make_mesh((4,), ("rows",), (kind,))):
+            start = mixture(bem.DiagonalGaussian, START.components.mean, 2.0)
+            for data in (x, jax.device_put(x, jax.P("rows"))):
+                model = bem.fit(start, data, bem.EM(), **FIVE).model
+                assert_close(parameters(model), parameters(wanted), 1e-5)
+                # The results must suit the user's own operations under the mesh.
+                total = (start.log_prob(data) + data[:, 0] * model.weights[0]).mean()
+                assert_close(total, np.mean(scores + x[:, 0] * wanted.weights[0]), 1e-5)
+                assert np.mean(np.asarray(model.predict(data)) != labels) < 1e-3
+                assert objective(bem.init(bem.DiagonalGaussian, data, 3), x) > scores.mean()
+            assert_close(jax.jit(bem.Mixture.log_prob)(start, x), scores, 1e-5)
+            assert_close(start.log_prob(bem.Stream.of(x)), scores, 1e-5)
+            drawn = np.asarray(model.sample(jax.random.key(0), 9000))
+            assert_close(drawn.mean(axis=0), x.mean(axis=0), 0.05)
+            shares = np.asarray(bem.condition(start, {0: 1.0}).weights)
+            density = np.exp(-((1 - np.asarray(START.components.mean)[:, 0]) ** 2) / 4)
+            assert_close(shares, density / density.sum(), 1e-5)
+        assert_close(model.log_prob(x).mean(), objective(wanted, x), 1e-5)
+
+
 def two_processes():
     rows = bem.prepare(START, X[:3000] if jax.process_index() else X[3000:], mesh=MESH)
     wanted = bem.fit(START, X, bem.EM(), **FIVE)
@@ -67,5 +103,6 @@ def two_processes():
 
 
 if __name__ == "__main__":
-    two_processes() if len(sys.argv) > 1 else four_devices()
+    for check in [two_processes] if len(sys.argv) > 1 else [four_devices, under_a_mesh]:
+        check()
     print("passed")

@@ -1,8 +1,36 @@
-"""A model with every built-in part, which is also what tests/fixtures holds."""
+"""Models with every built-in part and kind of label, which are also what tests/fixtures holds."""
+
+import datetime
+import uuid
+from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 
 import blockem_jax as bem
+
+LABELS = {
+    "NumPy integers": np.array([7, 40]),
+    "NumPy text": np.array(["né", "007"]),
+    "NumPy days": np.array(["2020-02-29", "1969-07-20"], "datetime64[D]"),
+    "bins": pd.Series(pd.cut([0.5, 9], [-np.inf, 1.25, np.inf])),
+    "bins of dates": pd.Series(pd.interval_range(pd.Timestamp("2020"), periods=2, closed="left")),
+    "moments in a zone": pd.Series(pd.date_range("2021-03-28", periods=2, tz="Europe/Paris")),
+    "quarters": pd.Series(pd.period_range("2019Q4", periods=2, freq="Q")),
+    "pandas durations": pd.Series(pd.to_timedelta(["-1.5s", "3 days"])),
+    "datetimes": [datetime.datetime(2001, 2, 3, 4, 5, 6, 7), datetime.datetime(1900, 1, 1)],
+    "times": [datetime.time(23, 59), datetime.time(0, 0, 1)],
+    "durations": [datetime.timedelta(-1, 5), datetime.timedelta(microseconds=3)],
+    "decimals": [Decimal("0.10"), "none"],
+    "bytes": [b"\x00\xff", b"a"],
+    "identifiers": [uuid.UUID(int=1), uuid.UUID(int=2)],
+    "booleans": [True, False],
+}
+
+
+def every_label():
+    halves = np.full((1, len(LABELS), 2), 0.5, np.float32)
+    return bem.Mixture([1.0], bem.Categorical(halves, list(LABELS.values()), columns=list(LABELS)))
 
 
 def every_part():

@@ -88,6 +88,16 @@ def maximiser(shares, x, family=bem.Gaussian):
     return shares.sum(axis=0) / shares.sum(), means, matrices
 
 
+def textbook_em(model, x, n_rounds, weights=None):
+    """`n_rounds` of EM in NumPy, from a mixture of diagonal Gaussians."""
+    for _ in range(n_rounds):
+        shares = posterior(model, x) * (1 if weights is None else weights[:, None])
+        mixing, means, matrices = maximiser(shares, x, bem.DiagonalGaussian)
+        variances = np.diagonal(matrices, axis1=1, axis2=2)
+        model = mixture(bem.DiagonalGaussian, means, variances, mixing)
+    return model
+
+
 def parameters(model):
     return (
         np.asarray(model.weights),

@@ -61,6 +61,43 @@ def test_bootstrap_errors_match_the_textbook_ones_for_clusters_that_lie_apart():
 
     counts = bem.bootstrap(model, x[::8], 400, sample_weight=np.full(100, 8), solver=bem.EM())
     np.testing.assert_allclose(counts.standard_error().weights, errors.weights, rtol=0.15)
+    for weight, kind, n_rows in [(8.5, "counts", 850), (8, "sampling", 100)]:
+        options = {"sample_weight": np.full(100, weight), "weight_kind": kind, "solver": bem.EM()}
+        error = bem.bootstrap(model, x[::8], 400, **options).standard_error().weights
+        np.testing.assert_allclose(error, (0.25 * 0.75 / n_rows) ** 0.5, rtol=0.12)
+
+
+def test_the_kind_of_the_weights_sets_the_rows_in_a_criterion():
+    x, counts = clusters([0, 6], 60)[0], 1 + np.arange(60) % 4
+    shares = counts / counts.sum()
+    for weights, kind, n_rows in [
+        (counts, None, 150),
+        (counts / 4, "counts", 37.5),
+        (counts, "sampling", 1 / np.sum(shares**2)),
+        (shares, "sampling", 1 / np.sum(shares**2)),
+    ]:
+        options = {"sample_weight": weights, "weight_kind": kind, "solver": bem.EM()}
+        found = bem.sweep(bem.DiagonalGaussian, x, [2], n_restarts=1, method="random", **options)
+        total = n_rows * support.objective(found.model, x, counts)
+        assert_close(found.table["bic"], [5 * np.log(n_rows) - 2 * total], 1e-5)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("weights", "kind"),
+    [
+        (np.full(60, 1 / 60), None),
+        (np.full(60, 1 / 60), "counts"),
+        (np.r_[np.full(59, 30), 30.25], None),
+    ],
+    ids=["shares", "shares as counts", "one that is not whole"],
+)
+def test_weights_that_are_not_whole_counts_raise_the_question(weights, kind):
+    x, options = clusters([0, 6], 60)[0], {"sample_weight": weights, "weight_kind": kind}
+    with pytest.raises(ValueError, match=r"weight_kind='counts'.*weight_kind='sampling'"):
+        bem.sweep(bem.DiagonalGaussian, x, [2], **options)
+    with pytest.raises(ValueError, match=r"weight_kind='counts'.*weight_kind='sampling'"):
+        bem.bootstrap(mixture(bem.DiagonalGaussian, [0, 6]), x, **options)
 
 
 def test_replicates_are_put_in_the_order_of_the_fit():

@@ -13,11 +13,21 @@ import pytest
 import safetensors.numpy
 
 import blockem_jax as bem
+from blockem_jax.data.fingerprints import fingerprint
 from blockem_jax.io import files
 from tests import killable_fit
 from tests.family_cases import Gumbel
-from tests.saved_models import every_part
-from tests.support import assert_close, failing_fit, launch, overlapping
+from tests.saved_models import LABELS, every_label, every_part
+from tests.support import (
+    assert_close,
+    failing_fit,
+    launch,
+    maximiser,
+    overlapping,
+    parameters,
+    posterior,
+    textbook_em,
+)
 
 FIXTURES = Path(__file__).parent / "fixtures"
 START, X = overlapping(bem.DiagonalGaussian, 900)
@@ -27,6 +37,11 @@ def assert_same(got, wanted):
     assert jax.tree.structure(got) == jax.tree.structure(wanted)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_array_equal(a, b, strict=True)
+
+
+def like_start(**options):
+    mean, variance = START.components.mean, START.components.variance
+    return bem.Mixture(START.weights, bem.DiagonalGaussian(mean, variance, **options))
 
 
 @pytest.fixture
@@ -41,8 +56,22 @@ def test_every_built_in_part_comes_back_without_a_template(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-def test_version_1_files_open():
-    assert_same(bem.load(FIXTURES / "model-v1.safetensors"), every_part())
+@pytest.mark.parametrize("version", [1, 2])
+def test_models_of_every_format_version_open(version):
+    assert_same(bem.load(FIXTURES / f"model-v{version}.safetensors"), every_part())
+
+
+def test_labels_of_version_2_open():
+    assert_same(bem.load(FIXTURES / "labels-v2.safetensors"), every_label())
+
+
+def test_version_1_categories_that_were_numpy_integers_open():
+    model = bem.load(FIXTURES / "numpy-categories-v1.safetensors")
+    assert repr(model.components.categories) == "((10, 20, 35),)"
+    assert_close(model.log_prob([35, 10]), np.log([0.25 * 0.25 + 0.75 * 0.75, 0.21875]), 1e-6)
+
+
+def test_version_1_results_open():
     results = bem.load(FIXTURES / "results-v1.safetensors")
     assert [result.status for result in results] == [bem.Status.CONVERGED] * 4
     for result in results:
@@ -52,20 +81,100 @@ def test_version_1_files_open():
     assert results[3].details.spread.weights.min() > 0
 
 
+def from_version_1(name, path):
+    path.write_bytes((FIXTURES / f"checkpoint-{name}-v1.safetensors").read_bytes())
+    return bem.Checkpoint(path)
+
+
 @pytest.mark.parametrize("name", ["default", "WindowEM", "BlockEM"])
 def test_version_1_checkpoints_resume(path, name):
     """Each was written by release 0.1.0, after four rounds."""
-    path.write_bytes((FIXTURES / f"checkpoint-{name}-v1.safetensors").read_bytes())
     solver, seen = getattr(bem, name, bem.Auto)(), []
     resumed = bem.fit(
         START,
         X,
         solver,
-        checkpoint=bem.Checkpoint(path),
+        checkpoint=from_version_1(name, path),
         callback=lambda now: seen.append(now.number),
     )
     assert seen[0] == 5
     assert_close(resumed.objective, bem.fit(START, X, solver).objective, 1e-4)
+
+
+def test_a_converged_version_1_checkpoint_is_tested_again(path):
+    """Its fit had `tol=1e-3`. The file knows too little of the data to be taken at its word."""
+    checkpoint, seen = from_version_1("converged", path), []
+    saved = bem.load(path)
+    with pytest.raises(ValueError, match="another data"):
+        bem.fit(START, X[::-1], bem.EM(), tol=1e-3, checkpoint=checkpoint)
+    result = bem.fit(START, X, bem.EM(), tol=1e-3, checkpoint=checkpoint, callback=seen.append)
+    assert result.status == bem.Status.CONVERGED
+    assert_close(parameters(seen[0].model), parameters(textbook_em(saved, X, 1)), 1e-5)
+    assert_same(bem.fit(START, X, bem.EM(), tol=1e-3, checkpoint=checkpoint).model, result.model)
+
+
+def test_a_version_1_checkpoint_resumes_only_with_its_own_ties(path):
+    tied = like_start(tied=True)
+    for name, start in {"converged": tied, "tied": START}.items():
+        checkpoint = from_version_1(name, path)
+        with pytest.raises(ValueError, match="another kind of model"):
+            bem.fit(start, X, bem.EM(), checkpoint=checkpoint)
+    weights, means, matrices = maximiser(posterior(bem.load(path), X), X, bem.DiagonalGaussian)
+    pooled = np.broadcast_to(np.average(matrices, axis=0, weights=weights), matrices.shape)
+    result = bem.fit(tied, X, bem.EM(), checkpoint=checkpoint, max_rounds=5, tol=None)
+    assert_close(parameters(result.model), (weights, means, pooled), 1e-5)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", LABELS)
+def test_categories_come_back_and_find_their_cells(path, kind):
+    labels = LABELS[kind]
+    bem.save(path, bem.Mixture([1.0], bem.Categorical([[[0.25, 0.75]]], [labels])))
+    cells = labels[::-1] if hasattr(labels, "dtype") else np.array(labels[::-1], object)
+    assert_close(bem.load(path).log_prob(cells), np.log([0.75, 0.25]), 1e-6)
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    odd = bem.Mixture([1.0], bem.Categorical([[[1.0]]], [[frozenset("ab")]]))
+    for value in (
+        odd,
+        {frozenset("ab"): START},
+        [START, bem.EM()],
+        np.array(["a"]),
+        np.ones(1) * 1j,
+    ):
+        with pytest.raises(TypeError, match=r"cannot hold|can be saved|real numbers"):
+            bem.save(path, value)
+    assert not path.exists()
+
+
+def test_sweeps_and_bootstraps_come_back(path):
+    results = bem.load(FIXTURES / "results-v1.safetensors")[:2]
+    table = {"family": ["a", "b"], "bic": [np.inf, 1.5], "spiked": [True, False]}
+    replicates = jax.tree.map(lambda *own: np.stack(own), *(own.model for own in results))
+    errors = bem.Bootstrap(START, replicates, np.int32([own.status for own in results]))
+    bem.save(path, {"sweep": bem.Sweep(table, results, "bic", 1), "errors": errors})
+    loaded = bem.load(path)
+    assert_same(vars(loaded["sweep"]), vars(bem.Sweep(table, results, "bic", 1)))
+    assert_same(loaded["sweep"].model, results[1].model)
+    assert_same(loaded["errors"], errors)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"F32"', b'"U32"'),
+        (b'"shape":[3,2]', b'"shape":[2,3]'),
+        (b'tied\\": false', b'tied\\": true '),
+        (b'"blockem_jax":"2"', b'"blockem_jax":"1"'),
+    ],
+    ids=["type", "shape", "setting", "version"],
+)
+def test_an_edited_header_fails_the_checksum(path, old, new):
+    bem.save(path, START)
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(ValueError, match="damaged"):
+        bem.load(path)
 
 
 def test_float64_stays_whole_without_x64(path):
@@ -145,6 +254,41 @@ def test_a_stopped_fit_resumes_exactly_and_other_fits_are_refused(path, solver):
         with pytest.raises(ValueError, match=f"another {name}"):
             bem.fit(*call, checkpoint=checkpoint)
     assert path.read_bytes() == before
+
+
+def test_a_checkpoint_knows_the_whole_model(path):
+    options = {"checkpoint": bem.Checkpoint(path), "max_rounds": 2, "tol": None}
+    bem.fit(START, X, bem.EM(), **options)
+    for start in (like_start(tied=True), like_start(columns=["a", "b"])):
+        with pytest.raises(ValueError, match="another kind of model"):
+            bem.fit(start, X, bem.EM(), **options)
+
+
+def test_a_checkpoint_knows_every_cell(path):
+    options = {"checkpoint": bem.Checkpoint(path), "max_rounds": 2, "tol": None}
+    bem.fit(START, X, bem.EM(), **options)
+    nudged, swapped = X.copy(), X.copy()
+    nudged[899, 1] = np.nextafter(X[899, 1], np.inf)
+    swapped[[301, 302], 0] = X[[302, 301], 0]  # every column keeps its totals
+    for x in (nudged, swapped):
+        with pytest.raises(ValueError, match="another data"):
+            bem.fit(START, x, bem.EM(), **options)
+    result = bem.fit(START, X.tolist(), bem.EM(), **options | {"max_rounds": 3})
+    assert_close(parameters(result.model), parameters(textbook_em(START, X, 3)), 1e-5)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_fingerprint_covers_each_weight_and_label(streamed):
+    def of(*chunk):
+        return fingerprint(
+            bem.prepare(START, bem.Stream.of(*chunk)) if streamed else bem.prepare(START, *chunk)
+        )
+
+    weights, labels = 1 + np.arange(900) % 2, np.full(900, -1)
+    labelled = np.where(np.arange(900) == 555, 2, labels)
+    found = [of(X, weights, labels), of(X, weights[::-1], labels), of(X, weights, labelled)]
+    assert len(set(found)) == 3
+    assert of(np.float64(X), weights.tolist(), labels) == found[0]
 
 
 def test_a_killed_fit_resumes_to_the_unbroken_result(path):

@@ -2,6 +2,10 @@
 
 import itertools
 import math
+import signal
+import sqlite3
+import threading
+from contextlib import closing
 
 import h5py
 import jax
@@ -10,10 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zarr
+from jax._src import xla_bridge
+from jax.experimental import io_callback
+from scipy.special import logsumexp
 
 import blockem_jax as bem
 from blockem_jax.data import streams
-from blockem_jax.numerics import hardware
+from blockem_jax.numerics import hardware, hosting
 from tests.support import (
     KEY,
     TRIANGLE,
@@ -21,8 +28,11 @@ from tests.support import (
     clusters,
     compilations,
     failing_fit,
+    joint,
     objective,
     overlapping,
+    parameters,
+    textbook_em,
 )
 
 START, SORTED = overlapping(bem.DiagonalGaussian, 60_000)
@@ -87,6 +97,78 @@ def test_other_chunk_sizes_compile_nothing(in_memory):
     assert_close(model, in_memory.model, 1e-5)
 
 
+def assert_streams(stream):
+    """That `stream`, whose rows are those of `X`, is fitted and scored as they are."""
+    result = bem.fit(START, stream, bem.EM(), max_rounds=2, tol=None)
+    assert_close(parameters(result.model), parameters(textbook_em(START, X, 2)), 1e-5)
+    assert_close(START.log_prob(stream), logsumexp(joint(START, X), axis=1), 1e-5)
+
+
+@pytest.mark.parametrize("size", [3000, 20_000], ids=["smaller than a piece", "larger"])
+def test_a_source_may_refill_one_buffer(size):
+    buffer = np.empty((size, 2), np.float32)
+
+    def refilling():
+        for chunk in X.reshape(-1, size, 2):
+            buffer[:] = chunk
+            yield buffer
+        buffer[:] = np.nan
+
+    assert_streams(bem.Stream(refilling))
+
+
+@pytest.mark.quick
+def test_a_source_is_read_in_the_thread_that_opened_it():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("create table chunks (cells blob)")
+        database.executemany("insert into chunks values (?)", zip(map(bytes, np.split(X, 12))))
+
+        def read():
+            for (cells,) in database.execute("select cells from chunks order by rowid"):
+                yield np.frombuffer(cells, np.float32).reshape(-1, 2)
+
+        assert_streams(bem.Stream(read))
+
+
+@pytest.mark.quick
+def test_a_stream_needs_no_cpu_backend(monkeypatch):
+    """As under JAX_PLATFORMS=cuda, where JAX's own callbacks fail."""
+    real = xla_bridge.local_devices
+
+    def local_devices(process_index=None, backend=None, host_id=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return real(process_index, backend, host_id)
+
+    for module in (xla_bridge, jax):
+        monkeypatch.setattr(module, "local_devices", local_devices)
+    with pytest.raises(RuntimeError, match="local CPU device"):
+        io_callback(lambda: None, None)
+    assert_streams(ragged(X))
+
+
+@pytest.mark.parametrize("piece", [1, 4, 8], ids=["first", "middle", "last"])
+def test_ctrl_c_while_the_program_takes_a_piece_returns_the_last_model(piece, monkeypatch):
+    """The signal is sent from within the compiled program, in the third round."""
+    rounds, pieces, as_words = [], itertools.count(1), hosting._as_words
+
+    def interrupting(leaf):
+        if len(rounds) == 2 and leaf.ndim == 2 and next(pieces) == piece:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return as_words(leaf)
+
+    monkeypatch.setattr(hosting, "_as_words", interrupting)
+    rows = bem.prepare(START, ragged(X))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        result = failing_fit(START, rows, bem.EM(), callback=rounds.append, **TEN)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert result.status == bem.Status.INTERRUPTED
+    assert_close(parameters(result.model), parameters(textbook_em(START, X, 2)), 1e-5)
+    assert_streams(rows)
+
+
 def test_weights_labels_and_a_family_that_rereads():
     rng = np.random.default_rng(0)
     x, weights, labels = X[:9000], rng.integers(3, size=9000), rng.choice([-1] * 99 + [0], 9000)
@@ -136,6 +218,26 @@ def test_an_endless_stream_is_read_on_and_on():
     assert 200 < next(seeds) < 400
     with pytest.raises(ValueError, match="whole passes"):
         bem.fit(start, bem.Stream(forever, endless=True, epoch_rows=20_000), bem.EM())
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [(1, -0.5, r"sample_weight is -0\.5 at row"), (1, np.inf, "is inf"), (0, np.nan, "has nan")],
+)
+def test_every_chunk_of_an_endless_stream_is_checked(part, value, message):
+    numbers = itertools.count()
+
+    def forever():
+        for number in numbers:
+            chunk = bem.Chunk(X[:500].copy(), np.ones(500))
+            if number == 40:
+                chunk[part][123] = value
+            yield chunk
+
+    stream = bem.Stream(forever, endless=True, epoch_rows=2000)
+    with pytest.raises(ValueError, match=message) as caught:
+        bem.fit(START, stream, bem.WindowEM(2, 2), max_rounds=20, tol=None)
+    assert objective(caught.value.model, X[:500]) > objective(START, X[:500])
 
 
 @pytest.mark.parametrize("error", [OSError("disk gone"), KeyboardInterrupt()], ids=repr)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from blockem_jax.data.arrays import as_numbers, as_type
+from blockem_jax.data.arrays import as_numbers, float_type, to_device
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import map_rows
 from blockem_jax.families.base import Family
@@ -18,7 +18,7 @@ from blockem_jax.families.gaussian.full import Gaussian
 from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.product import Product
 from blockem_jax.families.stacks import normalise
-from blockem_jax.models.checking import refuse_model
+from blockem_jax.models.checking import refuse_model, refuse_rounded_clusters
 from blockem_jax.models.mixture import Mixture
 from blockem_jax.models.mixture_pass import all_scores, pass_width, with_kernels
 from blockem_jax.models.scoring import score_rows
@@ -38,6 +38,8 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     if not isinstance(family, AbstractGaussian):
         raise TypeError("condition needs a Mixture of one stack of Gaussians.")
     refuse_model(model)
+    dtype = float_type(family.mean)
+    refuse_rounded_clusters(model, None, dtype)
     names, row = family.columns or (), {}
     for column, value in given.items():
         place: Any = names.index(column) if column in names else column
@@ -46,7 +48,7 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
                 f"The model has no column {column!r}: {list(names or range(family.dim))}."
             )
         number = as_numbers(value, f"Column {column!r}")
-        row[int(place) % family.dim] = as_type(number, family.mean.dtype)
+        row[int(place) % family.dim] = to_device(number, dtype)
     if len(row) == family.dim:
         raise ValueError("Every column is given, so none is left. Use posterior for the weights.")
     return _conditioned(model, row)

@@ -97,8 +97,8 @@ def refuse_row_names(column: Column, most_labels: float = math.inf) -> None:
         if len(labels) > most_labels and not _is_mostly_numbers(column):
             raise ValueError(
                 f"{where} has {len(labels):,} distinct values in {n_cells:,} rows, such as "
-                f"{column.cell(labels[0])}, so it looks like an identifier or free text. Drop it. "
-                f"If they are categories, {_BY_TYPE}."
+                f"{column.cell(labels[0])}, so it looks like an identifier, a date or free "
+                f"text. Drop it. If they are categories, {_BY_TYPE}."
             )
     elif len(values) > _FEW / 2 and _COUNTER.fullmatch(str(column.name)):
         steps = np.diff(values.astype(float))

@@ -43,6 +43,16 @@ def too_coarse(column: Any, level: float, spread: float, dtype: np.dtype) -> Val
     )
 
 
+def refuse_widening(unrounded: PyTree, dtype: np.dtype, name: str) -> None:
+    """Raise if rows that were prepared in `dtype` have lost digits that a wider type would keep."""
+    tables = [table for table in jax.tree.leaves(unrounded) if can_round(table, dtype)]
+    if any(np.any(np.abs(error_in(table, dtype)) > 0) for table in tables):
+        raise ValueError(
+            f"{name} was rounded to {dtype} when it was prepared, and this model works in float64. "
+            "Prepare it again, with this model."
+        )
+
+
 def refuse_columns(table: AnyArray, dtype: np.dtype, label: Callable[[int], Any]) -> None:
     """Raise if `dtype` is too coarse for the overall spread of a column."""
     if not can_round(table, dtype) or table.ndim != 2:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.families.base import Family
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
-from blockem_jax.numerics.control import choose
+from blockem_jax.numerics.control import choose, held_constant
 from blockem_jax.numerics.elementary import safe_log
 
 PerRow = Float[Array, " tile"]
@@ -25,6 +25,7 @@ def fast_kernels(
 ) -> list[Kernel]:
     """The fastest kernel of each stack, or nothing if no stack has a fast one."""
     logs = [safe_log(own) for own in weights]
+    surveys = held_constant(surveys)  # a kernel's frame changes only its rounding
     fast = [g.fast_kernel(*own) for g, *own in zip(groups, logs, surveys, strict=True)]
     if not any(fast):
         return []

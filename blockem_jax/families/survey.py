@@ -68,7 +68,6 @@ class Survey(eqx.Module):
 
     @classmethod
     def of_rows(cls, rows: Data, full: bool) -> "Survey":
-        rows = jax.lax.stop_gradient(rows)
         some = rows.thinned(_FRAME_ROWS)
         # The stand-in makes sure of one row of positive weight, and of next to no influence.
         values = jnp.concatenate([some.values, rows.stand_in[None]])
@@ -85,7 +84,8 @@ class Survey(eqx.Module):
         unit = jnp.where(reach > 0, reach, _typical_deviation(centre, reach))
         ridge = max(1e-4, 8 * len(centre) * epsilon(centre)) * variance
         ridge = jnp.where(ridge > _least_variance(centre), ridge, unit**2)
-        return cls(centre, reach, *linalg.factor(covariance + jnp.diag(ridge)))
+        frame = linalg.factor(jax.lax.stop_gradient(covariance + jnp.diag(ridge)))
+        return cls(centre, reach, *frame)
 
     @property
     def constant(self) -> Bool[Array, " dim"]:
@@ -97,7 +97,7 @@ class Survey(eqx.Module):
         """The least variance that the number format can resolve around `mean`."""
         near_zero = _typical_deviation(self.centre, self.reach)[None]
         deviation = jnp.maximum(2 * epsilon(mean) * jnp.abs(mean), near_zero)
-        return jax.lax.stop_gradient(deviation**2)
+        return deviation**2
 
 
 def _least_variance(like: Array) -> float:

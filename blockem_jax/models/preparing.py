@@ -110,6 +110,8 @@ def placed(
     """Unchecked rows on their devices."""
     if isinstance(rows := chunk.data, Rows):
         reading = read(model, Chunk(given_data(rows), rows.weights, rows.labels), name, dtype)
+        if rows.origin and reading.dtype.itemsize > rows.dtype.itemsize:
+            rounding.refuse_widening(rows.origin.unrounded, rows.dtype, name)
         return replace(rows.source, held=reading.batch, dtype=reading.dtype), reading
     reading = read(model, chunk, name, dtype)
     batch, dtype = reading.batch, reading.dtype

@@ -77,7 +77,8 @@ class Categorical(OnSimplex):
     ) -> Self:
         table = as_cells(data, "x")
         if n_categories is not None:
-            categories = [range(as_count(n_categories, "n_categories"))] * len(table.columns)
+            coding.refuse_count(count := as_count(n_categories, "n_categories"), 0)
+            categories = [range(count)] * len(table.columns)
         elif categories is None:
             categories = list(map(coding.found_in, table.columns))
         lists = coding.as_lists(categories, len(table.columns))
