@@ -204,7 +204,7 @@ class LinearRegression(TableFamily):
         """How far rounding can move a residual."""
         size = jnp.abs(survey.centre) + survey.reach
         size = size[-1] + jnp.sum(jnp.abs(self.coefficients) * size[None, :-1], axis=1)
-        return jax.lax.stop_gradient(epsilon(size) * jnp.where(size > 0, size, 1))
+        return epsilon(size) * jnp.where(size > 0, size, 1)
 
     def _floor(self, survey: Survey) -> PerComponent:
         return jnp.maximum(2 * self._resolution(survey), 1e-15) ** 2

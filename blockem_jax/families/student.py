@@ -127,8 +127,9 @@ class StudentT(TableFamily):
 
     def _bounded(self, df: PerComponent) -> PerComponent:
         """A start beyond the bounds may stay there."""
-        low, high = jnp.minimum(self.df, _LEAST_DF), jnp.maximum(self.df, _MOST_DF)
-        return jnp.clip(df, *jax.lax.stop_gradient((low, high)))
+        # At a bound, `minimum` and `maximum` would pass on half the derivative of the old value.
+        low = jnp.where(self.df < _LEAST_DF, self.df, _LEAST_DF)
+        return jnp.clip(df, low, jnp.where(self.df > _MOST_DF, self.df, _MOST_DF))
 
     def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
         own, gap = self._split(evidence)

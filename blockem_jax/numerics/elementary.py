@@ -1,7 +1,9 @@
 """Elementwise functions that stay accurate, and differentiable, at their awkward points."""
 
 import math
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -14,6 +16,18 @@ SUM_ERROR = 32
 
 def epsilon(like: Array) -> float:
     return float(jnp.finfo(like.dtype).eps)
+
+
+@jax.custom_jvp
+def divide(numerator: Real, denominator: Real) -> Real:
+    """The quotient. JAX's own derivative squares the denominator, which a floor would underflow."""
+    return numerator / denominator
+
+
+@divide.defjvp
+def _divide_change(primals: Any, tangents: Any) -> tuple[Real, Real]:
+    quotient = divide(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
 def safe_divide(numerator: Real, denominator: Real) -> Real:

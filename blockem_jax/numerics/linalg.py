@@ -1,15 +1,20 @@
 """Batched operations on small symmetric matrices."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.products import product
 
 Matrix = Float[Array, "*batch dim dim"]
 Vector = Float[Array, "*batch dim"]
+# For each eigenvalue, the slope and the intercept of the straight piece on which it lies.
+Pieces = Callable[[Vector], tuple[Array, Array]]
 
 # Up to this size, a library call for each matrix costs more than its arithmetic.
 SMALL = 6
@@ -50,6 +55,36 @@ def symmetrise(matrix: Matrix) -> Matrix:
 
 def from_spectrum(values: Vector, vectors: Matrix) -> Matrix:
     return matmul(vectors * values[..., None, :], vectors.mT)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def map_spectrum(pieces: Pieces, matrix: Matrix) -> Array:
+    """`matrix` with a piecewise linear function applied to its eigenvalues.
+
+    Leading axes that `pieces` adds give several functions for one decomposition.
+    """
+    values, vectors = jnp.linalg.eigh(matrix)
+    slope, intercept = pieces(values)
+    vectors = jnp.broadcast_to(vectors, (*slope.shape, slope.shape[-1]))
+    return from_spectrum(slope * jnp.broadcast_to(values, slope.shape) + intercept, vectors)
+
+
+@map_spectrum.defjvp
+def _map_spectrum_change(pieces: Pieces, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """By divided differences. The derivative of `eigh` is NaN where eigenvalues repeat."""
+    values, vectors = jnp.linalg.eigh(*primals)
+    slope, intercept = pieces(values)
+    shape = (*slope.shape, slope.shape[-1])
+    turned = jnp.broadcast_to(sandwich(vectors.mT, symmetrise(*tangents)), shape)
+    values, vectors = jnp.broadcast_to(values, slope.shape), jnp.broadcast_to(vectors, shape)
+
+    def gaps(vector: Vector) -> Matrix:
+        return vector[..., :, None] - vector[..., None, :]
+
+    # Exactly 0 for a pair on one piece, however close together.
+    bend = gaps(slope) * values[..., None, :] + gaps(intercept)
+    rates = slope[..., :, None] + safe_divide(bend, gaps(values))
+    return map_spectrum(pieces, *primals), sandwich(vectors, symmetrise(rates) * turned)
 
 
 def factor(matrix: Matrix) -> tuple[Matrix, Matrix]:

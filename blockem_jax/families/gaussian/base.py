@@ -63,7 +63,7 @@ class AbstractGaussian(TableFamily):
         """The count and the scatter that the prior on the spread amounts to."""
 
     @abc.abstractmethod
-    def _maximise(self, target: Target, survey: Survey) -> Self: ...
+    def _maximise(self, target: Target, evidence: Evidence) -> Self: ...
 
     @abc.abstractmethod
     def _q(self, target: Target) -> PerComponent: ...
@@ -96,7 +96,7 @@ class AbstractGaussian(TableFamily):
         return Target.of(moments, count)
 
     def m_step(self, evidence: Evidence) -> Self:
-        fitted = self._maximise(self._target(evidence), evidence.survey)
+        fitted = self._maximise(self._target(evidence), evidence)
         return fitted._tied_to(fitted, jnp.argmax(evidence.counts))
 
     def q(self, candidate: Self, evidence: Evidence) -> PerComponent:

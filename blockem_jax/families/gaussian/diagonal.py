@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from blockem_jax.families.base import Gain
+from blockem_jax.families.base import Evidence, Gain
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.fast import FastDiagonal
@@ -96,8 +96,8 @@ class _AxisAligned(AbstractGaussian):
         variance = jnp.maximum(*self._tie(variance, self._floor(mean, survey)))
         return replace(self, mean=mean, variance=variance)
 
-    def _maximise(self, target: Target, survey: Survey) -> Self:
-        return self._floored(target.moments.mean, target.moments.covariance, survey)
+    def _maximise(self, target: Target, evidence: Evidence) -> Self:
+        return self._floored(target.moments.mean, target.moments.covariance, evidence.survey)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, ByColumn]:
         variance = self.column_variance

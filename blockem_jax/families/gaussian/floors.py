@@ -7,13 +7,17 @@ from jaxtyping import Array, Bool, Float, Int
 from blockem_jax.families.gaussian.terms import Matrices
 from blockem_jax.families.kernel import ByColumn
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.control import when
-from blockem_jax.numerics.elementary import epsilon
+from blockem_jax.numerics.control import choose, when
+from blockem_jax.numerics.elementary import divide, epsilon, safe_divide
 
 # A direction that has just gone flat gets this many times the least eigenvalue, which leaves
 # the other variances room to grow, but never more than _WIDEST times.
 _FRESH = 20
 _WIDEST = 500
+# The share of the old covariance in `approach`, which makes the slopes on a flat column defined.
+_DAMPING = 1 / 8
+# `approach` stops at this multiple of the floor, where `floor_columns` leaves a column alone.
+_CLEARANCE = 1 + 1 / 64
 
 
 def least_eigenvalue(like: Matrices) -> float:
@@ -28,17 +32,39 @@ def floor_columns(covariance: Matrices, floor: ByColumn) -> Matrices:
     return jnp.where(cut, linalg.diagonal_matrix(floor), covariance)
 
 
-def is_flat(covariance: Matrices) -> Bool[Array, " components"]:
+def approach(wanted: Matrices, previous: Matrices, floor: ByColumn) -> Matrices:
+    """A step from `previous` to `wanted` that respects `floor` and cannot lower Q.
+
+    Q is the sum of a term for the columns under the floor, and one for the others given those.
+    Each rises along the line to `wanted`, and only the first has to stop short.
+    """
+    low = linalg.diagonal(wanted) <= floor
+    block, back = low[:, :, None] & low[:, None, :], previous - wanted
+    lack = jnp.where(low, _CLEARANCE * floor - linalg.diagonal(wanted), 0)
+    needed = safe_divide(lack, jnp.maximum(linalg.diagonal(back), lack))
+    share = jnp.maximum(jnp.max(needed, axis=1), _DAMPING)[:, None, None]
+    damped = wanted + _DAMPING * back
+    _, whitener = linalg.factor(
+        jnp.where(block, damped, linalg.diagonal_matrix(jnp.ones_like(floor)))
+    )
+    slopes = linalg.matmul(linalg.matmul(jnp.where(low[:, None], damped, 0), whitener.mT), whitener)
+    slopes = jnp.where(low[:, :, None], linalg.diagonal_matrix(jnp.ones_like(floor)), slopes)
+    return damped + (share - _DAMPING) * linalg.symmetrise(linalg.sandwich(slopes, back))
+
+
+def _thinnest(covariance: Matrices, minimum: ByColumn | None) -> Matrices:
     margin = least_eigenvalue(covariance) * linalg.diagonal(covariance)
-    return ~linalg.is_positive_definite(covariance - linalg.diagonal_matrix(margin))
+    return linalg.diagonal_matrix(margin if minimum is None else jnp.maximum(margin, minimum))
+
+
+def is_flat(covariance: Matrices, minimum: ByColumn | None = None) -> Bool[Array, " components"]:
+    return ~linalg.is_positive_definite(covariance - _thinnest(covariance, minimum))
 
 
 def count_flat(covariance: Matrices, minimum: ByColumn | None) -> Int[Array, " components"]:
     """How many directions are too thin to hold, or thinner than the user's `minimum`."""
-    variance = linalg.diagonal(covariance)
-    margin = least_eigenvalue(covariance) * variance
-    margin = margin if minimum is None else jnp.maximum(margin, minimum)
-    excess = (covariance - linalg.diagonal_matrix(margin)) / linalg.outer(jnp.sqrt(variance))
+    units = linalg.outer(jnp.sqrt(linalg.diagonal(covariance)))
+    excess = (covariance - _thinnest(covariance, minimum)) / units
     return when(
         ~linalg.is_positive_definite(excess),
         lambda: jnp.sum(jnp.linalg.eigvalsh(excess) <= 0, axis=1, dtype=jnp.int32),
@@ -46,7 +72,9 @@ def count_flat(covariance: Matrices, minimum: ByColumn | None) -> Int[Array, " c
     )
 
 
-def fill_flat(covariance: Matrices, previous: Matrices, pooled: Float[Array, " dim"]) -> Matrices:
+def fill_flat(
+    covariance: Matrices, previous: Matrices, pooled: Float[Array, " dim"], smooth: bool
+) -> Matrices:
     """Give each flat direction a small variance.
 
     A direction that was already thin keeps the variance it had. A floor that followed the
@@ -55,38 +83,69 @@ def fill_flat(covariance: Matrices, previous: Matrices, pooled: Float[Array, " d
     the same to every component's score.
     """
     least = least_eigenvalue(covariance)
+    widest = min(_WIDEST * least, 0.05)
+
+    def ones_and_values_where_flat(values: Array) -> tuple[Array, Array]:
+        flat, zero = (values < least).astype(values.dtype), jnp.zeros_like(values)
+        return jnp.stack([zero, flat]), jnp.stack([flat, zero])
+
+    def clipped(values: Array) -> tuple[Array, Array]:
+        kept = jnp.clip(values, 2 * least, widest)
+        return (kept == values).astype(values.dtype), jnp.where(kept == values, 0, kept)
+
     variance = linalg.diagonal(covariance)
     units = linalg.outer(jnp.sqrt(variance))
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(covariance / units))
-    flat = values < least
-    projector = linalg.from_spectrum(flat.astype(values.dtype), vectors)
-    widest = min(_WIDEST * least, 0.05)
+    projector, removed = linalg.map_spectrum(ones_and_values_where_flat, divide(covariance, units))
     # A column that is flat on its own has a ratio far beyond anything that will be kept.
-    had = linalg.sandwich(projector, jnp.clip(previous / units, -1e3, 1e3))
-    relative = jnp.minimum(pooled[None] / variance, 1e3)
+    had = linalg.sandwich(projector, jnp.clip(divide(previous, units), -1e3, 1e3))
+    relative = jnp.minimum(divide(pooled[None], variance), 1e3)
     fresh = linalg.sandwich(projector, linalg.diagonal_matrix(_FRESH * least * relative))
-    n_flat = jnp.sum(flat, axis=1).astype(values.dtype)
-    was_thin = jnp.sum(linalg.diagonal(had), axis=1) <= 2 * widest * n_flat
-    levels, axes = jnp.linalg.eigh(
-        jax.lax.stop_gradient(jnp.where(was_thin[:, None, None], had, fresh))
-    )
-    filling = linalg.from_spectrum(jnp.clip(levels, 2 * least, widest), axes)
-    removed = linalg.from_spectrum(jnp.where(flat, values, 0), vectors)
-    return _add_where_coupled(covariance, units * (linalg.sandwich(projector, filling) - removed))
+    was_thin = jnp.sum(linalg.diagonal(had - 2 * widest * projector), axis=1) <= 0
+    filling = linalg.map_spectrum(clipped, choose(was_thin, had, fresh))
+    if smooth:
+        filling = _in_step_with(fresh, filling, projector)
+    change = units * (linalg.sandwich(projector, filling) - removed)
+    return covariance + _keeping_zeros(change, covariance)
+
+
+def _in_step_with(fresh: Matrices, filling: Matrices, projector: Matrices) -> Matrices:
+    """`filling`, with the relative changes of `fresh`, from which an earlier round set it.
+
+    Any variance that a flat direction keeps is a fixed point, so that alone gives no derivative.
+    """
+    fixed, filling, projector = jax.lax.stop_gradient((fresh, filling, projector))
+    outside = linalg.diagonal_matrix(jnp.ones_like(projector[:, 0])) - projector
+    _, whitener = linalg.factor(fixed + least_eigenvalue(fixed) * outside)
+    ratio = linalg.matmul(linalg.matmul(filling, whitener.mT), linalg.matmul(whitener, projector))
+    return filling + linalg.symmetrise(linalg.matmul(ratio, fresh - fixed))
 
 
 def raise_to(covariance: Matrices, minimum: ByColumn) -> Matrices:
     """The likeliest covariance that is at least `diag(minimum)` in every direction."""
+
+    def short_of_one(values: Array) -> tuple[Array, Array]:
+        low = (values < 1).astype(values.dtype)
+        return -low, low
+
     # Columns with next to no minimum would make the scaled matrix too uneven to decompose.
     unit = jnp.maximum(minimum, least_eigenvalue(covariance) * linalg.diagonal(covariance))
     units = linalg.outer(jnp.sqrt(unit))
-    values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(covariance / units))
-    lacking = linalg.from_spectrum(jnp.maximum(1 - values, 0), vectors)
-    return _add_where_coupled(covariance, units * lacking)
+    lacking = linalg.map_spectrum(short_of_one, divide(covariance, units))
+    return covariance + _keeping_zeros(units * lacking, covariance)
 
 
-def _add_where_coupled(covariance: Matrices, change: Matrices) -> Matrices:
-    """Add `change`, keeping the exact zeros of columns that are independent of all others."""
-    alone = jnp.sum(covariance != 0, axis=-1) == 1
+def is_coupled(covariance: Matrices) -> Bool[Array, "components dim"]:
+    """Which columns have some covariance with another."""
+    return jnp.any((covariance != 0) & ~jnp.eye(covariance.shape[1], dtype=bool)[None], axis=-1)
+
+
+@jax.custom_jvp
+def _keeping_zeros(change: Matrices, covariance: Matrices) -> Matrices:
+    """`change`, without the rounding that would couple a column that is independent of all."""
+    alone = ~is_coupled(covariance)
     cut = (alone[:, :, None] | alone[:, None, :]) & ~jnp.eye(alone.shape[1], dtype=bool)[None]
-    return covariance + jnp.where(cut, 0, jax.lax.stop_gradient(linalg.symmetrise(change)))
+    return jnp.where(cut, 0, linalg.symmetrise(change))
+
+
+# Other rows would couple those columns, so the derivative keeps no zeros.
+_keeping_zeros.defjvps(lambda tangent, *_: linalg.symmetrise(tangent), None)

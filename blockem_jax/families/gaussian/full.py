@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.families.base import Faults, Gain
+from blockem_jax.families.base import Evidence, Faults, Gain
 from blockem_jax.families.gaussian import floors
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredFull
@@ -27,7 +27,7 @@ from blockem_jax.numerics.products import product
 
 # Beyond this, a tile of pairwise products no longer fits in cache.
 _MOST_FAST_COLUMNS = 160
-_COPIES_IN_A_ROUND = 12
+_COPIES_IN_A_ROUND = 60
 _FEW_COMPONENTS = 8
 
 
@@ -107,7 +107,7 @@ class Gaussian(AbstractGaussian):
         return self.covariance
 
     def _is_separable(self) -> Bool[Array, " dim"]:
-        return jnp.all(jnp.sum(self.covariance != 0, axis=-1) == 1, axis=0)
+        return ~jnp.any(floors.is_coupled(self.covariance), axis=0)
 
     def check_shapes(self, values: PyTree) -> None:
         super().check_shapes(values)
@@ -159,6 +159,13 @@ class Gaussian(AbstractGaussian):
             return None
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 
+    def _column_floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
+        """A column that `min_variance` holds up needs no other floor, and keeps its covariances."""
+        floor = self._resolution(mean, survey)
+        if self.min_variance is None:
+            return floor
+        return jnp.where(self.min_variance > floor, -jnp.inf, floor)
+
     def _respecting_minimum(self, covariance: Matrices) -> Matrices:
         minimum = self.min_variance
         if minimum is None:
@@ -173,19 +180,27 @@ class Gaussian(AbstractGaussian):
         covariance = floors.floor_columns(covariance, self._resolution(mean, survey))
         return replace(self, mean=mean, covariance=self._respecting_minimum(covariance))
 
-    def _maximise(self, target: Target, survey: Survey) -> Self:
-        moments = target.moments
-        floor = self._resolution(moments.mean, survey)
+    def _maximise(self, target: Target, evidence: Evidence) -> Self:
+        moments, old = target.moments, self.covariance
+        floor = self._column_floor(moments.mean, evidence.survey)
         covariance = self._respecting_minimum(floors.floor_columns(moments.covariance, floor))
+        low = linalg.diagonal(moments.covariance) <= floor
+        severed = jnp.any(low & floors.is_coupled(old), axis=1)
 
-        def filled() -> Matrices:
-            full = floors.fill_flat(covariance, self.covariance, moments.pooled_variance)
+        def approached() -> Matrices:
+            nearer = floors.approach(moments.covariance, old, floor)
+            return choose(floors.is_flat(nearer, self.min_variance), old, nearer)
+
+        def checked() -> Matrices:
+            """Neither filling a direction nor cutting a column loose is an exact maximiser."""
+            full = floors.fill_flat(covariance, old, moments.pooled_variance, evidence.smooth)
             moved = replace(self, mean=moments.mean)
             gain, size = moved._q_gain(replace(moved, covariance=full), target)
-            # Filling is not an exact maximiser, so the old covariance stays if it is better.
-            return choose(gain >= -epsilon(gain) * size, full, self.covariance)
+            # At a fixed point, rounding alone decides whether a filling gains.
+            holds = (gain >= -epsilon(gain) * size) | (evidence.smooth & ~severed)
+            return choose(holds, full, when(severed & ~holds, approached, old))
 
-        covariance = when(floors.is_flat(covariance), filled, covariance)
+        covariance = when(floors.is_flat(covariance) | severed, checked, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:
