@@ -1,6 +1,10 @@
 """A drop-in for scikit-learn's `GaussianMixture`."""
 
+import copy
+import inspect
+import math
 import warnings
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -19,8 +23,10 @@ from sklearn.utils._param_validation import Interval
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 import blockem_jax as bem
-from blockem_jax.analysis.sweeps import without_padding
+from blockem_jax._sklearn_rounds import Pause, Start, digest
 from blockem_jax.data.meshes import under_any_mesh
+from blockem_jax.data.rows import Rows
+from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.status import has_failed
 from blockem_jax.solvers.base import Solver
@@ -37,6 +43,11 @@ _PADDED_ROWS = 256, 2**14
 _FEWEST_COMPONENTS = 4
 # Fewer rows than this are scored by NumPy sooner than anything compiles.
 _FEWEST_SCORED_ROWS = 2**13
+# Word for word scikit-learn's, because people filter warnings by their text.
+_NOT_CONVERGED = (
+    "Best performing initialization did not converge. Try different init parameters, or increase "
+    "max_iter, tol, or check for degenerate data."
+)
 
 
 class GaussianMixture(mixture.GaussianMixture):
@@ -98,29 +109,15 @@ class GaussianMixture(mixture.GaussianMixture):
         return tags
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        warm = self.warm_start and hasattr(self, "converged_")
         x, weights = self._checked(X, sample_weight, first=True)
         with jax.enable_x64(x.dtype == np.float64):
-            result = self._fitted(*_padded(x, weights), warm)
-            self._keep(result.model)
-            history = jax.device_get(result.history)
-        self._online: Any = None
-        self.n_iter_ = len(history.objective)
-        # scikit-learn records the objective before each M-step.
-        self.lower_bounds_ = (history.objective - np.nan_to_num(history.gain)).tolist()
-        self.lower_bound_ = self.lower_bounds_[-1] if self.n_iter_ else -np.inf
-        gains = np.abs(history.gain[history.accepted])
-        settled = not isinstance(self.solver, bem.EM) and bool(np.any(gains[-1:] < self.tol))
-        self.converged_ = result.status == bem.Status.CONVERGED or settled
-        if self.verbose:
-            print(result)
+            fitted = (self._continued if self._is_warm else self._best_start)(x, weights)
+        self.__dict__.update(vars(fitted))
         if not self.converged_ and self.max_iter > 0:
-            warnings.warn(
-                "Best performing initialization did not converge. Raise max_iter or tol, or check "
-                "for degenerate data.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            # Filters may also name the module that scikit-learn warns from.
+            origin = mixture.GaussianMixture.fit
+            place = inspect.getfile(origin), origin.__code__.co_firstlineno, origin.__module__
+            warnings.warn_explicit(_NOT_CONVERGED, ConvergenceWarning, *place)
         return self
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
@@ -130,40 +127,44 @@ class GaussianMixture(mixture.GaussianMixture):
         """One step of `OnlineEM`. The first batch also gives the start, unless there is a fit."""
         is_fitted = hasattr(self, "converged_")
         x, weights = self._checked(X, sample_weight, first=not is_fitted)
-        online, state = bem.OnlineEM(self.window), getattr(self, "_online", None)
-        x, weights = _padded(x.astype(self.means_.dtype) if is_fitted else x, weights)
+        x = x.astype(self._dtype) if is_fitted else x
+        online = bem.OnlineEM(self.window)
         with jax.enable_x64(x.dtype == np.float64):
+            state = self._carried_for(self.window)
             if state is None:
-                state = online.init(
-                    self.model_ if is_fitted else self._fitted(x, weights, False).model, x
-                )
+                start = self if is_fitted else self._best_start(x, weights)
+                state = online.init(start.model_, _padded(x, weights)[0])
                 self.n_iter_, self.lower_bounds_ = 0, []
-            self._online = state = jax.device_get(online.update(state, x, weights))
-            self._keep(state.model)
-        self.n_iter_, self.converged_, self.lower_bound_ = (
-            self.n_iter_ + 1,
-            False,
-            float(state.objective),
-        )
+            state = online.update(state, *_padded(x, weights))
+            self._keep(*_parts(state.model))
+            self._carry(state, self.window)
+            self.lower_bound_ = float(state.objective)
+        self.n_iter_, self.converged_ = self.n_iter_ + 1, False
         self.lower_bounds_.append(self.lower_bound_)
         return self
 
     def score_samples(self, X: Any) -> np.ndarray:
-        return self._scored(X, "log_prob", super().score_samples)
+        return self._log_prob(self._readable(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        return self._scored(X, "predict", super().predict)
+        x = self._readable(X)
+        if self._suits_numpy(x):
+            return self._estimate_weighted_log_prob(x).argmax(axis=1)
+        return self._by_jax(x, bem.Mixture.predict).astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        return self._scored(X, "posterior", super().predict_proba)
+        x = self._readable(X)
+        if self._suits_numpy(x):
+            return np.exp(self._estimate_log_prob_resp(x)[1])
+        return self._by_jax(x, bem.Mixture.posterior)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        return float(np.average(self.score_samples(X).astype(float), weights=sample_weight))
+        return self._score(self._readable(X), sample_weight)
 
     @property
     def model_(self) -> bem.Mixture:
         """The fit as a blockem_jax `Mixture`."""
-        return self._mixture(self.weights_, self.means_, self.covariances_)
+        return self._mixture(bem.Mixture, self._parameters(), self._dtype)
 
     def _checked(self, X: Any, sample_weight: Any, first: bool) -> tuple[np.ndarray, Any]:
         self._validate_params()
@@ -179,94 +180,201 @@ class GaussianMixture(mixture.GaussianMixture):
             return x, None
         return x, _check_sample_weight(sample_weight, x, dtype=x.dtype, ensure_non_negative=True)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return {"ridge": self.reg_covar or None, "tied": self.covariance_type == "tied"}
+    # Fitting
 
-    def _mixture(self, weights: Any, means: Any, covariances: Any) -> bem.Mixture:
-        return bem.Mixture(
-            weights, _FAMILIES[self.covariance_type](means, covariances, **self._options)
-        )
+    @property
+    def _is_warm(self) -> bool:
+        return self.warm_start and hasattr(self, "converged_")
 
     @under_any_mesh
-    def _fitted(self, x: np.ndarray, weights: Any, warm: bool) -> bem.Result:
-        key = jax.random.key(check_random_state(self.random_state).randint(2**31))
-        tol: Any = bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None
-        options: dict[str, Any] = {
-            "solver": self.solver,
-            "max_rounds": self.max_iter,
-            "tol": tol,
-            "key": key,
-        }
-        if self.verbose > 1:
-            options["callback"] = self._report
+    def _best_start(self, x: np.ndarray, weights: Any) -> Self:
+        """A fitted copy. Starts run one by one, so that none depends on how many there are."""
         given = [self.weights_init, self.means_init, self.precisions_init]
         if self.precisions_init is not None:
             given[2] = self._inverse(np.asarray(self.precisions_init, float))
-        given = [self.weights_, self.means_, self.covariances_] if warm else given
-        given = [None if part is None else np.asarray(part, x.dtype) for part in given]
+        random_state = check_random_state(self.random_state)
+        if all(part is not None for part in given):
+            return self._fitted(given, x, weights, _next_key(random_state), self.max_iter)
+        starter = self._starter(x, weights, is_free=all(part is None for part in given))
+        best, best_marks = None, np.full(2, -np.inf)
+        for _ in range(self.n_init):
+            key = _next_key(random_state)
+            found = _parts(starter.start(key))
+            if starter.method == "random":  # the other starts have it from their M-step
+                found[2] += self.reg_covar * (np.eye(x.shape[1]) if self._is_full else 1)
+            start = [a if own is None else own for own, a in zip(given, found, strict=True)]
+            try:
+                fitted = self._fitted(start, x, weights, key, self.max_iter, starter.rows)
+            except ValueError as error:
+                failure = error
+                continue
+            if self.n_init == 1:
+                return fitted
+            # The bound lags the score by a round. More starts must lower neither.
+            marks = np.array([fitted._score(x, weights), fitted.lower_bound_])
+            if best is None or np.all(marks >= best_marks):
+                best, best_marks = fitted, marks
+        if best is None:
+            raise failure
+        return best
+
+    def _starter(self, x: np.ndarray, weights: Any, is_free: bool) -> Starter:
+        size = width = self.n_components
+        if is_free and len(x) <= _PADDED_ROWS[1]:
+            width = max(_FEWEST_COMPONENTS, 1 << (size - 1).bit_length())
+        method = "random" if self.init_params.startswith("random") else "kmeans"
+        family, chunk = _FAMILIES[self.covariance_type], bem.Chunk(*_padded(x, weights))
+        return Starter.of(family, chunk, width, method=method, **self._options).with_live(size)
+
+    @under_any_mesh
+    def _continued(self, x: np.ndarray, weights: Any) -> Self:
+        """A copy after a warm start."""
+        key = _next_key(check_random_state(self.random_state))
+        if (run := self._carried_for(x, weights, self.solver)) is not None:
+            return self._fitted(_parts(run.state.model), x, weights, key, self.max_iter, run=run)
+        # A solver that starts afresh has no past to stop by, so scikit-learn's rule judges round 1.
+        change = self._score(x, weights) - getattr(self, "lower_bound_", -np.inf)
+        settled = self.max_iter > 0 and abs(change) < self.tol
+        fitted = self._fitted(self._parameters(), x, weights, key, 1 if settled else self.max_iter)
+        if settled:
+            fitted.converged_, fitted._carried = True, None
+        return fitted
+
+    def _fitted(
+        self,
+        start: list[Any],
+        x: np.ndarray,
+        weights: Any,
+        key: jax.Array,
+        n_rounds: int,
+        rows: Rows | None = None,
+        run: Run | None = None,
+    ) -> Self:
+        """A copy, fitted from `start` or on from `run`. `rows` are the data, already prepared."""
+        data, padded_weights = _padded(x, weights) if rows is None else (rows, None)
+        pause = Pause(run)
         with warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning):
-            if all(part is not None for part in given):
-                result = bem.fit(self._mixture(*given), x, sample_weight=weights, **options)
-            else:
-                result = self._from_starts(x, weights, given, options)
+            result = bem.fit(
+                self._mixture(Start, start, x.dtype),
+                data,
+                self.solver,
+                sample_weight=padded_weights,
+                max_rounds=pause.rounds + n_rounds,
+                tol=bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None,
+                key=key,
+                callback=self._report if self.verbose > 1 else None,
+                checkpoint=pause,
+            )
+        if self.verbose:
+            print(result)
         if result.status == bem.Status.INTERRUPTED:
             raise KeyboardInterrupt
         if has_failed(result.status):
             raise ValueError(f"Fitting the mixture model failed. {result.status.message}")
-        return result
+        fitted, history = copy.copy(self), jax.device_get(result.history)
+        size = len(self.means_) if self._is_warm else self.n_components
+        fitted._keep(*(part[:size] for part in _parts(result.model)))
+        if not self.reg_covar and n_rounds and np.any(result.collapsed):
+            fitted._refuse_collapse(x if weights is None else x[weights > 0])
+        fitted.n_iter_ = len(history.objective)
+        # scikit-learn records the objective before each M-step.
+        fitted.lower_bounds_ = (history.objective - np.nan_to_num(history.gain)).tolist()
+        fitted.lower_bound_ = fitted.lower_bounds_[-1] if fitted.n_iter_ else -np.inf
+        ran_out = result.status == bem.Status.MAX_ROUNDS
+        fitted.converged_ = not ran_out and result.status != bem.Status.NOT_STATIONARY
+        if ran_out and self.warm_start:
+            fitted._carry(pause.run, x, weights, self.solver)
+        return fitted
 
-    def _from_starts(
-        self, x: np.ndarray, weights: Any, given: list[Any], options: Any
-    ) -> bem.Result:
-        size = width = self.n_components
-        is_free = all(part is None for part in given)
-        if is_free and self.n_init == 1 and len(x) <= _PADDED_ROWS[1]:
-            width = max(_FEWEST_COMPONENTS, 1 << (size - 1).bit_length())
-        method = "random" if self.init_params.startswith("random") else "kmeans"
-        family = _FAMILIES[self.covariance_type]
-        starter = Starter.of(
-            family, bem.Chunk(x, weights), width, method=method, **self._options
-        ).with_live(size)
-
-        def overridden(key: jax.Array) -> bem.Mixture:
-            pairs = zip(given, _parts(starter.start(key)), strict=True)
-            return self._mixture(*(found if own is None else own for own, found in pairs))
-
-        starts = starter if is_free else overridden
-        return without_padding(
-            bem.fit_restarts(starts, starter.rows, n_restarts=self.n_init, **options), size
-        )
+    def _refuse_collapse(self, x: np.ndarray) -> None:
+        """scikit-learn has no floors, so its own round raises if it could not go on from here."""
+        with np.errstate(all="ignore"):
+            copy.copy(self)._m_step(x, self._e_step(x)[1])
 
     def _report(self, now: bem.Round) -> None:
         if now.number % self.verbose_interval == 0:
             print(f"  Iteration {now.number}\t{now.seconds:.3f}s\tobjective {now.objective:.5f}")
 
-    def _inverse(self, spread: np.ndarray) -> np.ndarray:
-        return np.linalg.inv(spread) if self.covariance_type in ("full", "tied") else 1 / spread
+    # A solver's state holds from call to call, until its context or the attributes change.
 
-    def _keep(self, model: bem.Mixture) -> None:
-        self.weights_, self.means_, spread = map(np.array, _parts(model))
+    def _carry(self, state: Any, *context: Any) -> None:
+        self._carried: Any = self._identity(context), jax.device_get(state)
+
+    def _carried_for(self, *context: Any) -> Any:
+        carried = getattr(self, "_carried", None)
+        return carried[1] if carried and carried[0] == self._identity(context) else None
+
+    def _identity(self, context: tuple[Any, ...]) -> bytes:
+        return digest(*context, *self._attributes(), self.covariance_type, self.reg_covar)
+
+    # Attributes and models
+
+    @property
+    def _is_full(self) -> bool:
+        return _FAMILIES[self.covariance_type].is_full
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"ridge": self.reg_covar or None, "tied": self.covariance_type == "tied"}
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return np.result_type(np.float32, *self._attributes())
+
+    def _attributes(self) -> list[np.ndarray]:
+        """Those that scikit-learn computes with. Users may set these, and no others."""
+        return [np.asarray(a) for a in (self.weights_, self.means_, self.precisions_cholesky_)]
+
+    def _parameters(self) -> list[np.ndarray]:
+        weights, means, root = (part.astype(float) for part in self._attributes())
+        root = self._inverse(root)
+        return [weights / weights.sum(), means, root.mT @ root if self._is_full else root**2]
+
+    def _mixture(self, kind: type[bem.Mixture], parts: list[Any], dtype: np.dtype) -> bem.Mixture:
+        weights, means, spread = (np.asarray(part, dtype) for part in parts)
+        return kind(weights, _FAMILIES[self.covariance_type](means, spread, **self._options))
+
+    def _inverse(self, spread: np.ndarray) -> np.ndarray:
+        return np.linalg.inv(spread) if self._is_full else 1 / spread
+
+    def _keep(self, weights: np.ndarray, means: np.ndarray, spread: np.ndarray) -> None:
+        self.weights_, self.means_, self._carried = weights, means, None
         self.covariances_ = spread[0] if self.covariance_type == "tied" else spread
         wide = self.covariances_.astype(float)
-        root = np.linalg.cholesky(wide).mT if _FAMILIES[self.covariance_type].is_full else wide**0.5
+        root = np.linalg.cholesky(wide).mT if self._is_full else wide**0.5
         self.precisions_ = self._inverse(wide).astype(spread.dtype)
         self.precisions_cholesky_ = self._inverse(root).astype(spread.dtype)
 
-    def _scored(self, X: Any, method: str, by_numpy: Any) -> np.ndarray:
+    # Scoring
+
+    def _readable(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        shape = getattr(X, "shape", ())
-        if (not shape or shape[0] < _FEWEST_SCORED_ROWS) and self.means_.dtype == np.float64:
-            return by_numpy(X)
-        x = validate_data(self, X, dtype=_FLOATS, reset=False)
-        with jax.enable_x64(np.result_type(x, self.means_) == np.float64):
-            scores = np.array(getattr(self.model_, method)(_padded(x, None)[0]))[: len(x)]
-        return scores.astype(np.intp) if method == "predict" else scores
+        return validate_data(self, X, dtype=_FLOATS, reset=False)
+
+    def _suits_numpy(self, x: np.ndarray) -> bool:
+        return len(x) < _FEWEST_SCORED_ROWS and self._dtype == np.float64
+
+    def _by_jax(self, x: np.ndarray, method: Callable[..., jax.Array]) -> np.ndarray:
+        with jax.enable_x64(np.result_type(x, self._dtype) == np.float64):
+            return np.array(method(self.model_, _padded(x, None)[0]))[: len(x)]
+
+    def _log_prob(self, x: np.ndarray) -> np.ndarray:
+        if self._suits_numpy(x):
+            return self._estimate_log_prob_resp(x)[0]
+        # Weights that were set by hand need not add up to 1.
+        return self._by_jax(x, bem.Mixture.log_prob) + math.log(math.fsum(self.weights_))
+
+    def _score(self, x: np.ndarray, weights: Any) -> float:
+        return float(np.average(self._log_prob(x).astype(float), weights=weights))
 
 
-def _parts(model: bem.Mixture) -> tuple[Any, Any, Any]:
+def _next_key(random_state: np.random.RandomState) -> jax.Array:
+    return jax.random.split(jax.random.key(random_state.randint(2**31)), 1)[0]
+
+
+def _parts(model: bem.Mixture) -> list[np.ndarray]:
     family = model.components
-    return model.weights, family.mean, getattr(family, family.spread_name)
+    return [np.array(a) for a in (model.weights, family.mean, getattr(family, family.spread_name))]
 
 
 def _padded(x: np.ndarray, weights: Any) -> tuple[np.ndarray, Any]:
