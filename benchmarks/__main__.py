@@ -22,6 +22,7 @@ BENCHMARKS = {
     "families": "families.run",
     "learned": "learned.run",
     "streams": "streams.run",
+    "stopping": "stopping.run",
     "spectra": "spectra.passes",
     "saf": "spectra.simulated",
     "precision": "spectra.precision",

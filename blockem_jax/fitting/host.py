@@ -83,8 +83,8 @@ def host_loop(
     began: float,
     journal: Journal | None = None,
 ) -> Result:
-    first, nothing = burst(task, run, 0)
-    latest = (first, [nothing]) if journal is None else journal.resume(task, (first, [nothing]))
+    run, nothing = burst(task, run, 0)
+    latest = (run, [nothing]) if journal is None else journal.resume(task, (run, [nothing]))
     done, size, interrupted = int(latest[0].rounds), 1, False
     # Processes must agree, so they cannot go by a clock. A stream that fails would lose its burst.
     by_clock = jax.process_count() == 1 and not services_in(task)

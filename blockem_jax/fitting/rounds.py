@@ -1,5 +1,6 @@
 """A fit as pure functions: begin, any number of rounds, conclude. Both loops call these."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.rows import Rows
-from blockem_jax.fitting import gate, stopping
+from blockem_jax.fitting import gate, stopping, twins
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.status import Status, Verdict, is_accepted
 from blockem_jax.fitting.task import Task
@@ -30,6 +31,8 @@ class Run(NamedTuple):
     status: Int[Array, ""]
     rounds: Int[Array, ""]
     rejections: Int[Array, ""]
+    twins: twins.Twins  # in the start
+    has_twins: Flag
 
     @property
     def going(self) -> Flag:
@@ -53,8 +56,8 @@ def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
         ],
         Status.MAX_ROUNDS,
     )
-    zero = jnp.int32(0)
-    return Run(state, gate.Audit.of(state), stopping.Trend.empty(state), watch, status, zero, zero)
+    zero, audit, trend = jnp.int32(0), gate.Audit.of(state), stopping.Trend.empty(state)
+    return Run(state, audit, trend, watch, status, zero, zero, *twins.find(state.model, rows))
 
 
 def one_round(task: Task, run: Run) -> tuple[Run, History]:
@@ -152,6 +155,12 @@ def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
 
 
 @program
+def _unless_saddle(task: Task, run: Run, status: Int[Array, ""]) -> Int[Array, ""]:
+    stuck = (status == Status.CONVERGED) & twins.remain(run.twins, run.state.model, task.rows)
+    return gate.first_true([(stuck & ~jnp.asarray(task.by_change), Status.SADDLE)], status)
+
+
+@program
 def _details(task: Task, state: State) -> PyTree:
     return task.solver.details(state, task.rows)
 
@@ -175,6 +184,8 @@ def conclude(task: Task, run: Run, history: History) -> Result:
         final = when(
             status == Status.AUDIT_FAILED, lambda: _exact_state(run.audit.model, rows), final
         )
+    if run.twins:
+        status = when(run.has_twins, partial(_unless_saddle, task, run, status), status)
     collapsed, spiked = final.model.health(final.statistics, rows)
     return Result(
         model=final.model,

@@ -20,6 +20,7 @@ class Status(enum.IntEnum):
     INTERRUPTED = 8
     STOPPED_EARLY = 9
     NOT_STATIONARY = 10
+    SADDLE = 11
 
     def __str__(self) -> str:
         return self.name
@@ -68,13 +69,17 @@ _MESSAGES = {
         "windowEM settled, but far from a fixed point of full EM, most likely because the rows are "
         "sorted. Shuffle them, or use window=n_blocks or the default solver."
     ),
+    Status.SADDLE: (
+        "Some components were the same at the start and still are, since EM cannot part them. "
+        "Start from components that differ, as init gives."
+    ),
 }
 
 
 def has_failed(status: ArrayLike) -> Bool[Array, "..."]:
     """Running out of rounds or being stopped is not a failure."""
     stopped = (Status.MAX_ROUNDS, Status.INTERRUPTED, Status.STOPPED_EARLY, Status.NOT_STATIONARY)
-    usable = (Status.CONVERGED, *stopped)
+    usable = (Status.CONVERGED, Status.SADDLE, *stopped)
     return ~jnp.isin(jnp.asarray(status, jnp.int32), jnp.array(usable, jnp.int32))
 
 

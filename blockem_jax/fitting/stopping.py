@@ -14,13 +14,18 @@ from jaxtyping import Array, Int
 
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import choose
-from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.solvers.base import Flag, Limits, Proof, Report, State
+from blockem_jax.numerics.elementary import epsilon, safe_divide
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Limits, Proof, Report, State
 
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
 _MOST_RECESSION = 0.9
 _SWEEPS_TO_SEE_JITTER = 12
+# A weight or probability that starts this far under the largest gains nothing visible for many
+# rounds, however wrong it is.
+_DORMANT = 1e-6
+# The growth in a round that counts as waking, for numbers that cannot be probabilities.
+_WAKING = 0.01
 
 
 class Change(NamedTuple):
@@ -47,6 +52,7 @@ class Trend(NamedTuple):
 
     gain_per_move: Scalar  # from the last round whose gain stood clear of rounding
     this_sweep: Scalar
+    largest: Scalar  # of this sweep's rounds
     last_sweep: Scalar
     last_ratio: Scalar
     quiet_rounds: Int[Array, ""]
@@ -54,6 +60,7 @@ class Trend(NamedTuple):
     remaining: Scalar
     change: Scalar  # in the objective, over the last accepted round
     path: Path
+    dormant: list[Array]  # for each parameter, whether it started next to 0
 
     @classmethod
     def empty(cls, state: State) -> "Trend":
@@ -61,6 +68,7 @@ class Trend(NamedTuple):
         return cls(
             gain_per_move=zero,
             this_sweep=zero,
+            largest=zero,
             last_sweep=zero,
             last_ratio=zero + 1,
             quiet_rounds=jnp.int32(0),
@@ -68,6 +76,7 @@ class Trend(NamedTuple):
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
+            dormant=[jnp.abs(leaf) < _DORMANT * jnp.max(leaf, initial=0) for leaf in path.origin],
         )
 
 
@@ -83,6 +92,16 @@ def _walk(path: Path, steps: list[Array], model: Any, ends_sweep: Flag) -> tuple
     aimless = jnp.array([jnp.all((now - then) ** 2 <= total) for now, then, total in parts])
     long_enough = path.sweeps >= _SWEEPS_TO_SEE_JITTER
     return choose(long_enough, Path.setting_out(model), path), long_enough & jnp.all(aimless)
+
+
+def _is_waking(dormant: list[Array], old: Any, new: Any, tol: Scalar) -> Flag:
+    """A weight that EM multiplies by 1 + g may have up to g to gain, however small it is."""
+
+    def grows(was: Array, before: Array, after: Array) -> Flag:
+        least = jnp.where(jnp.all(after <= 1), jnp.maximum(tol, 64 * epsilon(after)), _WAKING)
+        return jnp.any(was & (after - before > least * before)) & jnp.all(after >= 0)
+
+    return jnp.any(jnp.array(list(map(grows, dormant, _parameters(old), _parameters(new)))))
 
 
 def _horizon(last_ratio: Scalar, ratio: Scalar) -> Scalar:
@@ -109,12 +128,16 @@ def follow(
     gain_per_move = jnp.where(
         visible & jnp.isfinite(gain), safe_divide(gain, move), trend.gain_per_move
     )
-    quiet = gain < tol
+    ascends = jnp.asarray(report.proof) != Proof.NOTHING
+    seeks_maximum = ascends | (report.least_horizon != 1)
+    waking = seeks_maximum & _is_waking(trend.dormant, old.model, new.model, tol)
+    quiet = (gain < tol) & ~waking
     ongoing = trend._replace(
         path=path,
         change=new.objective - old.objective,
         gain_per_move=gain_per_move,
         this_sweep=trend.this_sweep + gain,
+        largest=jnp.maximum(trend.largest, gain),
         quiet_rounds=jnp.where(quiet, trend.quiet_rounds + 1, 0),
         quiet_sweep=trend.quiet_sweep & quiet,
     )
@@ -123,17 +146,21 @@ def follow(
     comparable = (trend.last_sweep > 0) & jnp.isfinite(trend.last_sweep)
     ratio = jnp.where(comparable, jnp.minimum(safe_divide(swept, trend.last_sweep), 1), 1)
     # Near a fixed point the objective gains 1 + sqrt(ratio) times what Q does.
-    in_objective = jnp.where(jnp.asarray(report.proof) == Proof.NOTHING, 1, 1 + jnp.sqrt(ratio))
+    in_objective = jnp.where(ascends, 1 + jnp.sqrt(ratio), 1)
     horizon = jnp.maximum(_horizon(trend.last_ratio, ratio), report.least_horizon)
-    remaining = swept * in_objective * horizon
+    hidden = jnp.where(ascends, ongoing.largest * SHORTEST_HORIZON, 0)
+    remaining = in_objective * jnp.maximum(swept * horizon, hidden)
     closed = ongoing._replace(
         this_sweep=jnp.zeros_like(swept),
+        largest=jnp.zeros_like(swept),
         last_sweep=swept,
         last_ratio=ratio,
         quiet_sweep=jnp.array(True),
         remaining=remaining,
     )
     patient = ongoing.quiet_sweep & (ongoing.quiet_rounds >= limits.stall_patience)
+    # Gains that grow, however small, are those of a fit that is leaving a saddle.
+    patient &= ~(seeks_maximum & visible & (swept > trend.last_sweep))
     # Parameters that only jitter are as near a fixed point as the dtype allows.
-    at_fixed_point = ((swept == 0) | (aimless & (gain <= new.rounding))) & (tol >= 0)
+    at_fixed_point = (((swept == 0) & ~waking) | (aimless & (gain <= new.rounding))) & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))

@@ -9,9 +9,10 @@ from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.solvers import extrapolation, secants
-from blockem_jax.solvers.base import Count, Flag, Limits, Report, Solver, State
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Count, Flag, Limits, Report, Solver, State
 from blockem_jax.solvers.em import report_on
 from blockem_jax.solvers.extrapolation import difference
 from blockem_jax.solvers.secants import Secants
@@ -21,6 +22,9 @@ from blockem_jax.solvers.window import WindowEM
 _SLOW = 0.15
 _FIRST_RADIUS = 0.1
 _LEAPS_REFUSED_IN_A_ROW = 2
+# Leaps hold this many copies of the model, so the largest models go without.
+_COPIES_FOR_LEAPS = 150
+_MOST_LEAP_PARAMETERS = 2**22
 # With fewer rows for each parameter, the noise of a window leads to worse optima than EM's.
 _WINDOW_ROWS_PER_PARAMETER = 200
 # On less data, window epochs cost far more to compile than they can save.
@@ -72,9 +76,15 @@ class Auto(Solver):
     def limits(self) -> Limits:
         return Limits(rejections=_LEAPS_REFUSED_IN_A_ROW + 1)
 
+    def calibrated(self, model: LatentModel, rows: Rows) -> "Auto":
+        if _suits_leaps(model):
+            needed = _COPIES_FOR_LEAPS * count_parameters(model) * rows.dtype.itemsize
+            hardware.require_memory(needed, "The default solver", "Use EM() or Squarem().")
+        return self
+
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         state = State.of(model, model.expect(rows), rows)
-        if not model.extrapolates:
+        if not _suits_leaps(model):
             return state
         still, no, one = difference(model, model), jnp.array(False), jnp.ones((), rows.dtype)
         memory = Memory(
@@ -120,7 +130,8 @@ class Auto(Solver):
 
         windowed, epochs, by_windows = target, jnp.int32(0), no
         if _suits_windows(model, rows):
-            by_windows = hurry & ~memory.windows_tried
+            worthwhile = SHORTEST_HORIZON * report.q_gain > _LEAST_EPOCH_GAIN
+            by_windows = hurry & worthwhile & ~memory.windows_tried
             windowed, epochs = when(
                 by_windows,
                 lambda: _window_epochs(target, state.objective, by_windows, rows, memory.key),
@@ -153,6 +164,10 @@ class Auto(Solver):
             least_horizon=horizon, receipt=AutoReceipt(method.astype(jnp.int32), epochs)
         )
         return extrapolation.conclude_round(candidate, leapt | by_windows, report, rows, memory)
+
+
+def _suits_leaps(model: LatentModel) -> bool:
+    return model.extrapolates and count_parameters(model) <= _MOST_LEAP_PARAMETERS
 
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:

@@ -1,15 +1,15 @@
 """Averages over a window of blocks, and the population that they leave behind."""
 
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from blockem_jax.numerics.control import choose, pad_axes
+from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.numerics.merging import merge_stacked, scale
+from blockem_jax.numerics.merging import Statistics, merge_stacked, scale
 
 T = TypeVar("T")
 
@@ -23,19 +23,29 @@ def window_average(statistics: T) -> T:
     return scale(merge_stacked(statistics), 1 / len(jax.tree.leaves(statistics)[0]))
 
 
-def mean_model(models: T, weights: Float[Array, " blocks"], near: T) -> T:
-    """The weighted mean of stacked models, or `near` if there is no weight."""
-    shares = safe_divide(weights, jnp.sum(weights))
-    heaviest = jnp.argmax(weights)
+class MeanModel(Statistics):
+    """The weighted mean of some models."""
 
-    def mean(stack: Array) -> Array:
-        if not eqx.is_inexact_array(stack):
-            return stack[heaviest]
-        # Averaging differences keeps a parameter on which all blocks agree bit for bit.
-        offsets = stack - stack[heaviest][None]
-        return stack[heaviest] + jnp.sum(pad_axes(shares, stack) * offsets, axis=0)
+    weight: Float[Array, ""]
+    model: Any
 
-    return choose(jnp.sum(weights) > 0, jax.tree.map(mean, models), near)
+    def merge(self, other: Self) -> Self:
+        light, heavy = choose(self.weight > other.weight, (other, self), (self, other))
+        weight = self.weight + other.weight
+        share = safe_divide(light.weight, weight)
+
+        def mean(near: Array, far: Array) -> Array:
+            # Averaging differences keeps a parameter on which all blocks agree bit for bit.
+            return near + share * (far - near) if eqx.is_inexact_array(near) else near
+
+        return type(self)(weight, jax.tree.map(mean, heavy.model, light.model))
+
+    def scale(self, factor: ArrayLike) -> Self:
+        return type(self)(self.weight * factor, self.model)
+
+    def or_else(self, model: T) -> T:
+        """The mean, or `model` if there is no weight."""
+        return choose(self.weight > 0, self.model, model)
 
 
 class Population(eqx.Module):

@@ -23,6 +23,10 @@ from blockem_jax.numerics.programs import program
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
 
+# A slow direction can hide under the gains of a fast one, so the stop rule allows for this many
+# rounds of the latest gain. That costs a fast fit only a round or two.
+SHORTEST_HORIZON = 300.0
+
 
 class Proof(enum.IntEnum):
     """What a proposal must show to pass the gate, besides being finite."""

@@ -4,14 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.numerics.control import choose, put, take, zeros_from
+from blockem_jax.numerics.control import choose, zeros_from
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.merging import scale
-from blockem_jax.solvers.averaging import mean_model, window_average
+from blockem_jax.solvers.averaging import MeanModel
+
+Terms = tuple[Scalar, PyTree] | MeanModel
 
 
 def as_average(average: Any) -> str | None:
@@ -43,29 +45,35 @@ class Circle(NamedTuple):
         weight = jnp.zeros(n_blocks, rows.dtype)
         return cls(weight, zeros_from(shapes, n_blocks), None if of_statistics else copies)
 
-    def visit(
+    def entry(
         self,
         model: LatentModel,
-        place: Int[Array, ""],
-        window: int,
         statistics: PyTree,
         weight: Scalar,
         block: Rows,
         fallback: LatentModel,
-    ) -> tuple[Any, "Circle"]:
-        """The rolling average and the circle after the block at `place`.
+    ) -> "Circle":
+        """What a visit leaves on this circle. Only a model without statistics reads `block`."""
+        if self.estimates is None:
+            return Circle(weight, statistics, None)
+        return Circle(weight, statistics, step_on(model, statistics, weight, block, fallback))
 
-        Only a model without finite statistics reads the rows of `block`.
-        """
-        own = (
-            None if self.estimates is None else step_on(model, statistics, weight, block, fallback)
-        )
-        circle = put(self, place, Circle(weight, statistics, own))
-        recent = take(circle, (place - jnp.arange(window, dtype=jnp.int32)) % len(self.weight))
-        if recent.estimates is not None:
-            return mean_model(recent.estimates, recent.weight, model), circle
-        mean = window_average(recent.statistics)
-        return step_on(model, mean, jnp.mean(recent.weight), block, fallback, window), circle
+    @property
+    def terms(self) -> Terms:
+        """What a window adds up, from one entry or from each."""
+        if self.estimates is None:
+            return self.weight, self.statistics
+        return MeanModel(self.weight, self.estimates)
+
+
+def rolling_average(
+    model: LatentModel, total: Terms, window: int, block: Rows, fallback: LatentModel
+) -> Any:
+    """The model that follows from the merged terms of `window` entries."""
+    if isinstance(total, MeanModel):
+        return total.or_else(model)
+    weight, statistics = scale(total, 1 / window)
+    return step_on(model, statistics, weight, block, fallback, window)
 
 
 def step_on(

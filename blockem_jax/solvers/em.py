@@ -22,9 +22,9 @@ class EM(Solver):
 
     A `selector(model, statistics, rows)` replaces the model's own M-step. It returns a
     candidate, a pair `(candidate, available)`, a list of either, or None for "unavailable".
-    In "exact" mode the candidate with the highest Q is taken, and in "generalized" mode the
-    first whose Q is no lower than the current model's. If none qualifies, the fit stops with
-    `NO_UPDATE`.
+    In "exact" mode the highest Q wins, among the candidates and the current model. In
+    "generalized" mode the first whose Q is no lower than the current model's is taken. If none
+    is available and admissible, or none qualifies, the fit stops with `NO_UPDATE`.
     """
 
     mode: str = eqx.field(static=True)
@@ -71,7 +71,10 @@ class EM(Solver):
         if self.mode == "generalized":
             rises = rank >= -reports.progress_rounding
             chosen = choose(jnp.any(rises), jnp.argmax(rises), chosen)
-        return take((candidates, reports), chosen)
+            return take((candidates, reports), chosen)
+        staying = state.model, report_on(state.model, state, rows)._replace(available=True)
+        all_worse = jnp.any(admissible) & (rank[chosen] < 0)
+        return choose(all_worse, staying, take((candidates, reports), chosen))
 
 
 def report_on(candidate: LatentModel, state: State, rows: Rows) -> Report:

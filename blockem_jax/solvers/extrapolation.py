@@ -18,8 +18,6 @@ T = TypeVar("T")
 
 # The slowest mode seen is remembered for about fifty rounds.
 _HORIZON_DECAY = 0.98
-# Where EM is slow at all, slower modes may not have shown yet. Leaps make checking cheap.
-_SHORTEST_SLOW_HORIZON = 300
 _LONGEST_HORIZON = 1e4
 
 
@@ -67,7 +65,7 @@ def leap(target: LatentModel, extra: Any, wanted: Flag, rows: Rows) -> tuple[Lat
 
 def remember_horizon(horizon: Scalar, seen: Scalar, slow: Flag) -> Scalar:
     """The longest time constant of EM lately, which bounds the gain that one EM step hides."""
-    seen = jnp.where(slow, jnp.fmax(seen, _SHORTEST_SLOW_HORIZON), 1)
+    seen = jnp.where(slow, jnp.fmax(seen, 1), 1)
     return jnp.clip(jnp.maximum(_HORIZON_DECAY * horizon, seen), 1, _LONGEST_HORIZON)
 
 

@@ -14,9 +14,9 @@ from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.checking import cast, refuse_model
 from blockem_jax.models.preparing import read_rows, refuse_rounded_model
-from blockem_jax.numerics.control import all_finite, choose, replace, take
-from blockem_jax.numerics.merging import merge
-from blockem_jax.solvers.circle import Circle, as_average, averages_statistics
+from blockem_jax.numerics.control import all_finite, choose, put, replace, take
+from blockem_jax.numerics.merging import merge, merge_stacked
+from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, rolling_average
 
 
 class OnlineState(eqx.Module):
@@ -88,10 +88,9 @@ def _update(state: OnlineState, rows: Rows) -> OnlineState:
     if model.has_statistics:  # what the window sees too little of rests on all the rows so far
         statistics = merge(statistics, seen.statistics)
         fallback = model.m_step(statistics, whole)
-    place = state.updates % window
-    after, circle = state.circle.visit(
-        model, place, window, seen.statistics, weight, whole, fallback
-    )
+    entry = state.circle.entry(model, seen.statistics, weight, whole, fallback)
+    circle = put(state.circle, state.updates % window, entry)
+    after = rolling_average(model, merge_stacked(circle.terms), window, whole, fallback)
     advanced = OnlineState(
         after,
         seen.log_likelihood / weight,

@@ -16,15 +16,24 @@ from blockem_jax.data.sources.memory import ListedBlocks
 from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
-from blockem_jax.numerics.merging import scale
-from blockem_jax.solvers.averaging import Population, mean_model, window_average
-from blockem_jax.solvers.base import Proof, Report, Solver, State
-from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, step_on
+from blockem_jax.numerics.merging import merge, merge_stacked, scale
+from blockem_jax.numerics.sliding import sliding_scan
+from blockem_jax.solvers.averaging import MeanModel, Population, window_average
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Proof, Report, Solver, State
+from blockem_jax.solvers.circle import (
+    Circle,
+    Terms,
+    as_average,
+    averages_statistics,
+    rolling_average,
+    step_on,
+)
 
 _ROWS_PER_PARAMETER = 4
 _FEWEST_BLOCK_ROWS = 256
 _MOST_BLOCKS = 32
 _BLOCKS_PER_WINDOW = 6
+_COPIES_FOR_A_BLOCK = 10
 
 
 class Memory(NamedTuple):
@@ -102,7 +111,7 @@ class WindowEM(Solver):
         return n_blocks, self.window or max(min(2, n_blocks), n_blocks // _BLOCKS_PER_WINDOW)
 
     def allowed_gain(self, model: LatentModel, rows: Rows) -> float | None:
-        dealt = self.shuffle and self.blocks is None and rows.source.is_mixed
+        dealt = self.shuffle and self.blocks is None and rows.source.can_shuffle
         if dealt or rows.source.is_endless:
             return None
         # About twice what the noise of a window of random rows would leave.
@@ -111,13 +120,20 @@ class WindowEM(Solver):
 
     def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
         n_blocks, window = self.sizes(model, rows)
-        return window == n_blocks and averages_statistics(model, self.average)
+        comes_round = window == n_blocks and not rows.source.is_endless
+        return comes_round and averages_statistics(model, self.average)
 
     def calibrated(self, model: LatentModel, rows: Rows) -> "WindowEM":
         if self.blocks is not None and not rows.source.is_local:
             raise ValueError(
                 "blocks needs the rows in memory on one device. Give n_blocks instead."
             )
+        n_blocks, _ = self.sizes(model, rows)
+        hardware.require_memory(
+            _COPIES_FOR_A_BLOCK * n_blocks * count_parameters(model) * rows.dtype.itemsize,
+            f"WindowEM with {n_blocks:,} blocks",
+            "Use fewer blocks.",
+        )
         return self
 
     def _blocks(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Blocks:
@@ -141,8 +157,7 @@ class WindowEM(Solver):
         memory, total = state.memory, rows.total_weight
         n_blocks, window = self.sizes(state.model, rows)
 
-        def visit(carried: tuple[Any, Circle], number: Int[Array, ""]) -> tuple[Any, Any]:
-            model, circle = carried
+        def visit(model: Any, number: Int[Array, ""], others: Terms) -> tuple[Any, Terms, Any]:
             weight, seen = memory.blocks.fold(
                 lambda piece: _weighed(model, rows.on(piece)),
                 rows.source,
@@ -151,19 +166,20 @@ class WindowEM(Solver):
             block = (
                 rows if model.has_statistics else rows.on(memory.blocks.block(rows.source, number))
             )
-            model, circle = circle.visit(
-                model, number, window, seen.statistics, weight, block, memory.fallback
-            )
-            return (model, circle), (model, seen.log_likelihood, seen.rounding)
+            entry = memory.circle.entry(model, seen.statistics, weight, block, memory.fallback)
+            terms = merge(others, entry.terms)
+            model = rolling_average(model, terms, window, block, memory.fallback)
+            return model, entry.terms, (entry, model, seen.log_likelihood, seen.rounding)
 
-        (current, circle), (windows, log_likelihoods, roundings) = jax.lax.scan(
-            visit, (memory.current, memory.circle), jnp.arange(n_blocks, dtype=jnp.int32)
+        latest = take(memory.circle.terms, slice(-window, None))
+        current, (circle, windows, log_likelihoods, roundings) = sliding_scan(
+            visit, memory.current, latest, n_blocks
         )
         statistics = scale(window_average(circle.statistics), float(n_blocks))
         if circle.estimates is None:
             population = fallback = current.m_step(statistics, rows)
         else:
-            population = mean_model(circle.estimates, circle.weight, current)
+            population = merge_stacked(MeanModel(circle.weight, circle.estimates)).or_else(current)
             fallback = current.m_step(statistics, rows) if current.has_statistics else population
         running = Expectation(statistics, jnp.sum(log_likelihoods), jnp.sum(roundings) / total)
         model = population if self.estimate == "population" else current
@@ -183,6 +199,7 @@ class WindowEM(Solver):
             q_gain=jnp.full_like(total, jnp.nan),
             progress=jnp.where(jnp.isnan(change), jnp.inf, change),
             progress_rounding=jnp.maximum(proposed.rounding, single) / 16,
+            least_horizon=SHORTEST_HORIZON if self.reaches_fixed_point(model, rows) else 1.0,
         )
         return replace(proposed, exact=jnp.array(False)), report
 

@@ -26,7 +26,9 @@ _FEWEST_ROWS = 8192
 
 def is_worthwhile(model: Mixture, rows: Rows) -> bool:
     # An M-step that reads the rows again needs the normaliser of all of them.
-    return model.has_statistics and len(rows) >= _FEWEST_ROWS and rows.source.is_local
+    # With a prior the gate needs the objective itself, and not a bound.
+    suits = model.has_statistics and not model.has_prior
+    return suits and len(rows) >= _FEWEST_ROWS and rows.source.is_local
 
 
 class Focus(NamedTuple):

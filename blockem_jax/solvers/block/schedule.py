@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from blockem_jax.data.options import NEVER
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
@@ -144,7 +145,9 @@ def record(
 ) -> tuple[Ledger, Flag]:
     """The ledger after an accepted round, and whether that round completed a sweep."""
     had_turn = ledger.had_turn | plan.active
-    swept = jnp.all(had_turn | ~plan.eligible)
+    # A dormant block may be about to grow, so the sweep waits for the refresh that shows it.
+    owed = plan.eligible | (plan.dormant & (options.full_refresh_interval != NEVER))
+    swept = jnp.all(had_turn | ~owed)
     new_wave = jnp.where(
         plan.chosen & ~plan.everything, options.schedule_wave_rounds - 1, 0
     ).astype(jnp.int32)

@@ -237,6 +237,8 @@ class BlockEM(Solver):
         proposed = State.of(candidate.model, after.expectation, rows)
         q_gain = candidate.report.q_gain
         gain = jnp.where(candidate.certified, q_gain, proposed.objective - state.objective)
+        if state.model.has_prior:  # with no certificate, the log posterior gates every round
+            q_gain = jnp.full_like(q_gain, jnp.nan)
         work = Work.of(plan, passes, choice.planned_exact, rows)
 
         controller = memory.controller
@@ -268,7 +270,7 @@ class BlockEM(Solver):
             work,
         )
         report = candidate.report._replace(
-            progress=jnp.abs(gain), completes_sweep=swept, receipt=receipt
+            q_gain=q_gain, progress=jnp.abs(gain), completes_sweep=swept, receipt=receipt
         )
         return replace(proposed, exact=exact, rounding=rounding, memory=memory), report
 
