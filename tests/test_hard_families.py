@@ -79,3 +79,14 @@ def test_log_factorials_are_exact_to_rounding_on_both_sides_of_the_series(dtype,
     with jax.enable_x64(dtype == np.float64):
         found = log_factorial(jax.numpy.asarray(counts))
     np.testing.assert_allclose(found, [math.lgamma(int(n) + 1) for n in counts], tolerance)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 13, 20, 53])
+def test_rounding_is_no_failure_when_a_heavy_row_draws_a_component_onto_a_line(seed):
+    rng = np.random.default_rng(seed)
+    x = np.float32(rng.normal(size=(60, 2)) @ [[1, 0.8], [0, 0.6]] + [500, 0])
+    weights = np.float32(rng.lognormal(0, 2.5, 60))
+    start = bem.init(bem.StudentT, x, 3, key=jax.random.key(seed), sample_weight=weights)
+    result = bem.fit(start, x, bem.EM(), sample_weight=weights)
+    assert result.status == bem.Status.CONVERGED
+    assert result.collapsed.any()

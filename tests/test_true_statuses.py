@@ -37,7 +37,7 @@ def highest_objective(likelihoods):
 def test_tol_holds_when_a_fast_direction_hides_a_slow_one_or_the_start_has_zeros(solver):
     sites = shallow_sites()
     highest = highest_objective(sites)
-    for cells in ([0.6, 0.25, 0.15], [0.9, 0.0, 0.1], [0.5, 0.5, 0.0]):
+    for cells in ([0.6, 0.25, 0.15], [0.9, 0.0, 0.1], [0.5, 0.5, 0.0], [0.0, 0.5, 0.5]):
         result = bem.fit(sfs.Spectrum(np.float32(cells)), sites, solver, max_rounds=20_000)
         reached = np.log(np.float64(sites) @ result.model.counts(1)).mean()
         assert result.status == Status.CONVERGED
@@ -55,12 +55,18 @@ def test_a_component_that_starts_with_next_to_no_weight_gets_its_turn(solver):
     assert support.objective(result.model, X) > settled.objective + 0.01
 
 
-@pytest.mark.parametrize("offset", [0, 1e-4])
-def test_twins_end_at_a_saddle_and_say_so(offset):
-    twins = mixture(bem.DiagonalGaussian, [[1, 0], [1, 3], [1 + offset, 0]])
-    result = failing_fit(twins, X, bem.EM(), match="same at the start", tol=1e-3)
+def test_twins_end_at_a_saddle_and_say_so():
+    twins = mixture(bem.DiagonalGaussian, [[1, 0], [1, 3], [1, 0]])
+    result = failing_fit(twins, X, bem.EM(), match="same at the start")
     assert result.status == Status.SADDLE
     assert result.objective < bem.fit(START, X, bem.EM()).objective - 0.01
+
+
+def test_near_twins_get_the_time_to_part():
+    twins = mixture(bem.DiagonalGaussian, [[1, 0], [1, 3], [1.0001, 0]])
+    result = bem.fit(twins, X, bem.EM(), tol=1e-3)
+    assert result.status == Status.CONVERGED
+    assert result.objective > bem.fit(START, X, bem.EM()).objective - 1e-3
 
 
 def test_twins_are_found_under_vmap_and_are_no_failure():

@@ -60,7 +60,7 @@ class Trend(NamedTuple):
     remaining: Scalar
     change: Scalar  # in the objective, over the last accepted round
     path: Path
-    dormant: list[Array]  # for each parameter, whether it started next to 0
+    dormant: list[Array]  # for each parameter, whether it is among those watched for waking
 
     @classmethod
     def empty(cls, state: State) -> "Trend":
@@ -76,12 +76,21 @@ class Trend(NamedTuple):
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
-            dormant=[jnp.abs(leaf) < _DORMANT * jnp.max(leaf, initial=0) for leaf in path.origin],
+            dormant=list(map(_next_to_zero, path.origin)),
         )
 
 
 def _parameters(model: Any) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(model) if eqx.is_inexact_array(leaf)]
+
+
+def _next_to_zero(leaf: Array) -> Array:
+    return jnp.abs(leaf) < _DORMANT * jnp.max(leaf, initial=0)
+
+
+def _still_dormant(dormant: Array, leaf: Array) -> Array:
+    """While a weight that started next to 0 catches up, its rivals can sink as low."""
+    return dormant | (jnp.any(dormant) & _next_to_zero(leaf))
 
 
 def _walk(path: Path, steps: list[Array], model: Any, ends_sweep: Flag) -> tuple[Path, Flag]:
@@ -130,10 +139,13 @@ def follow(
     )
     ascends = jnp.asarray(report.proof) != Proof.NOTHING
     seeks_maximum = ascends | (report.least_horizon != 1)
-    waking = seeks_maximum & _is_waking(trend.dormant, old.model, new.model, tol)
+    # A leap is blind to what is dormant, and may shrink a weight that EM would grow.
+    stepped = new.model if report.em_target is None else report.em_target
+    waking = seeks_maximum & _is_waking(trend.dormant, old.model, stepped, tol)
     quiet = (gain < tol) & ~waking
     ongoing = trend._replace(
         path=path,
+        dormant=list(map(_still_dormant, trend.dormant, _parameters(new.model))),
         change=new.objective - old.objective,
         gain_per_move=gain_per_move,
         this_sweep=trend.this_sweep + gain,
@@ -162,5 +174,5 @@ def follow(
     # Gains that grow, however small, are those of a fit that is leaving a saddle.
     patient &= ~(seeks_maximum & visible & (swept > trend.last_sweep))
     # Parameters that only jitter are as near a fixed point as the dtype allows.
-    at_fixed_point = (((swept == 0) & ~waking) | (aimless & (gain <= new.rounding))) & (tol >= 0)
+    at_fixed_point = ((swept == 0) | (aimless & (gain <= new.rounding))) & ~waking & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))

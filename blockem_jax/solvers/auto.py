@@ -161,7 +161,9 @@ class Auto(Solver):
             [by_windows, leapt], [int(Method.WINDOW), int(Method.QUASI_NEWTON)], int(Method.EM)
         )
         report = report._replace(
-            least_horizon=horizon, receipt=AutoReceipt(method.astype(jnp.int32), epochs)
+            least_horizon=horizon,
+            receipt=AutoReceipt(method.astype(jnp.int32), epochs),
+            em_target=target,
         )
         return extrapolation.conclude_round(candidate, leapt | by_windows, report, rows, memory)
 

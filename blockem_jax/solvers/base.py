@@ -66,6 +66,7 @@ class Report(NamedTuple):
     completes_sweep: ArrayLike = True  # whether every block has had a turn since this last held
     least_horizon: ArrayLike = 1.0  # at least this many such gains are still to come
     receipt: PyTree = None  # goes into the history
+    em_target: PyTree = None  # where plain EM would have gone, if the proposal may lie elsewhere
 
 
 class Limits(NamedTuple):
@@ -160,4 +161,5 @@ def _start(solver: Solver, model: LatentModel, rows: Rows, key: PRNGKeyArray) ->
 
 @program
 def _propose(solver: Solver, state: State, rows: Rows) -> tuple[State, Report]:
-    return solver.propose(state, rows)
+    state, report = solver.propose(state, rows)
+    return state, report._replace(em_target=None)  # a scan over steps would keep every one

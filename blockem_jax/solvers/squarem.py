@@ -70,6 +70,7 @@ class Squarem(Solver):
             completes_sweep=~leapt,
             least_horizon=horizon,
             receipt=SquaremReceipt(jnp.where(leapt, length, 1)),
+            em_target=target,
         )
         memory = Memory(step, ~leapt, longest, length, horizon)
         return extrapolation.conclude_round(candidate, leapt, report, rows, memory)

@@ -132,7 +132,9 @@ class AbstractGaussian(TableFamily):
         return jnp.broadcast_to(jnp.max(floor, axis=0), floor.shape) if self.tied else floor
 
     def _floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
-        floor = self._resolution(mean, survey)
+        return self._at_least_minimum(self._resolution(mean, survey))
+
+    def _at_least_minimum(self, floor: ByColumn) -> ByColumn:
         return floor if self.min_variance is None else jnp.maximum(floor, self.min_variance)
 
     def _is_separable(self) -> Bool[Array, " dim"]:

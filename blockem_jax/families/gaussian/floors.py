@@ -8,16 +8,12 @@ from blockem_jax.families.gaussian.terms import Matrices
 from blockem_jax.families.kernel import ByColumn
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, when
-from blockem_jax.numerics.elementary import divide, epsilon, safe_divide
+from blockem_jax.numerics.elementary import divide, epsilon
 
 # A direction that has just gone flat gets this many times the least eigenvalue, which leaves
 # the other variances room to grow, but never more than _WIDEST times.
 _FRESH = 20
 _WIDEST = 500
-# The share of the old covariance in `approach`, which makes the slopes on a flat column defined.
-_DAMPING = 1 / 8
-# `approach` stops at this multiple of the floor, where `floor_columns` leaves a column alone.
-_CLEARANCE = 1 + 1 / 64
 
 
 def least_eigenvalue(like: Matrices) -> float:
@@ -32,37 +28,25 @@ def floor_columns(covariance: Matrices, floor: ByColumn) -> Matrices:
     return jnp.where(cut, linalg.diagonal_matrix(floor), covariance)
 
 
-def approach(wanted: Matrices, previous: Matrices, floor: ByColumn) -> Matrices:
-    """A step from `previous` to `wanted` that respects `floor` and cannot lower Q.
+def grain(covariance: Matrices, floor: ByColumn) -> ByColumn:
+    """The least variance along a slanted direction: a rounded mean would fall off a thinner one.
 
-    Q is the sum of a term for the columns under the floor, and one for the others given those.
-    Each rises along the line to `wanted`, and only the first has to stop short.
+    A column on its own may rest on `floor`, where its mean is exact.
     """
-    low = linalg.diagonal(wanted) <= floor
-    block, back = low[:, :, None] & low[:, None, :], previous - wanted
-    lack = jnp.where(low, _CLEARANCE * floor - linalg.diagonal(wanted), 0)
-    needed = safe_divide(lack, jnp.maximum(linalg.diagonal(back), lack))
-    share = jnp.maximum(jnp.max(needed, axis=1), _DAMPING)[:, None, None]
-    damped = wanted + _DAMPING * back
-    _, whitener = linalg.factor(
-        jnp.where(block, damped, linalg.diagonal_matrix(jnp.ones_like(floor)))
-    )
-    slopes = linalg.matmul(linalg.matmul(jnp.where(low[:, None], damped, 0), whitener.mT), whitener)
-    slopes = jnp.where(low[:, :, None], linalg.diagonal_matrix(jnp.ones_like(floor)), slopes)
-    return damped + (share - _DAMPING) * linalg.symmetrise(linalg.sandwich(slopes, back))
+    return jnp.maximum(floor, 0) * jnp.where(is_coupled(covariance), 2, 0.5).astype(floor.dtype)
 
 
-def _thinnest(covariance: Matrices, minimum: ByColumn | None) -> Matrices:
+def _thinnest(covariance: Matrices, minimum: ByColumn) -> Matrices:
     margin = least_eigenvalue(covariance) * linalg.diagonal(covariance)
-    return linalg.diagonal_matrix(margin if minimum is None else jnp.maximum(margin, minimum))
+    return linalg.diagonal_matrix(jnp.maximum(margin, minimum))
 
 
-def is_flat(covariance: Matrices, minimum: ByColumn | None = None) -> Bool[Array, " components"]:
+def is_flat(covariance: Matrices, minimum: ByColumn) -> Bool[Array, " components"]:
     return ~linalg.is_positive_definite(covariance - _thinnest(covariance, minimum))
 
 
-def count_flat(covariance: Matrices, minimum: ByColumn | None) -> Int[Array, " components"]:
-    """How many directions are too thin to hold, or thinner than the user's `minimum`."""
+def count_flat(covariance: Matrices, minimum: ByColumn) -> Int[Array, " components"]:
+    """How many directions are too thin to hold, or thinner than `minimum`."""
     units = linalg.outer(jnp.sqrt(linalg.diagonal(covariance)))
     excess = (covariance - _thinnest(covariance, minimum)) / units
     return when(

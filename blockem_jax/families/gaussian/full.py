@@ -186,21 +186,27 @@ class Gaussian(AbstractGaussian):
         covariance = self._respecting_minimum(floors.floor_columns(moments.covariance, floor))
         low = linalg.diagonal(moments.covariance) <= floor
         severed = jnp.any(low & floors.is_coupled(old), axis=1)
+        grain = floors.grain(covariance, floor)
 
-        def approached() -> Matrices:
-            nearer = floors.approach(moments.covariance, old, floor)
-            return choose(floors.is_flat(nearer, self.min_variance), old, nearer)
+        def still_coupled() -> Matrices:
+            """The best of a set of covariances that holds the old one."""
+            kept = floors.floor_columns(
+                moments.covariance, jnp.where(floors.is_coupled(old), -jnp.inf, floor)
+            )
+            least = jnp.maximum(floors.grain(old, floor), grain)
+            return floors.raise_to(kept, self._at_least_minimum(least))
 
         def checked() -> Matrices:
             """Neither filling a direction nor cutting a column loose is an exact maximiser."""
             full = floors.fill_flat(covariance, old, moments.pooled_variance, evidence.smooth)
+            full = floors.raise_to(full, grain)
             moved = replace(self, mean=moments.mean)
             gain, size = moved._q_gain(replace(moved, covariance=full), target)
             # At a fixed point, rounding alone decides whether a filling gains.
             holds = (gain >= -epsilon(gain) * size) | (evidence.smooth & ~severed)
-            return choose(holds, full, when(severed & ~holds, approached, old))
+            return choose(holds, full, when(severed & ~holds, still_coupled, old))
 
-        covariance = when(floors.is_flat(covariance) | severed, checked, covariance)
+        covariance = when(floors.is_flat(covariance, grain) | severed, checked, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:
@@ -219,18 +225,17 @@ class Gaussian(AbstractGaussian):
         # The second-order term of the geodesic, with which the sum is always positive definite.
         covariance = linalg.symmetrise(self.covariance + step + linalg.matmul(bend.mT, bend) / 2)
         mean = self.mean + change.mean * free
-        covariance = self._respecting_minimum(
-            floors.floor_columns(covariance, self._resolution(mean, survey))
-        )
-        return choose(
-            floors.is_flat(covariance), self, replace(self, mean=mean, covariance=covariance)
-        )
+        floor = self._resolution(mean, survey)
+        covariance = self._respecting_minimum(floors.floor_columns(covariance, floor))
+        flat = floors.is_flat(covariance, floors.grain(covariance, floor))
+        return choose(flat, self, replace(self, mean=mean, covariance=covariance))
 
     def _count_floored(self, moments: Moments, survey: Survey) -> Int[Array, " components"]:
         floor = self._resolution(moments.mean, survey)
         low = linalg.diagonal(moments.covariance) <= floor
-        minimum = None if self.min_variance is None else jnp.where(low, 0, self.min_variance)
-        flat = floors.count_flat(floors.floor_columns(moments.covariance, floor), minimum)
+        covariance = floors.floor_columns(moments.covariance, floor)
+        least = self._at_least_minimum(floors.grain(covariance, floor))
+        flat = floors.count_flat(covariance, jnp.where(low, 0, least))
         return jnp.sum(low, axis=1, dtype=jnp.int32) + flat
 
     def _q(self, target: Target) -> PerComponent:
