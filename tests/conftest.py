@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import hypothesis
 import jax
@@ -13,6 +14,8 @@ if not os.environ.get("BLOCKEM_TEST_OPTIMISED"):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + QUICK_COMPILE
 
 os.environ["MPLBACKEND"] = "agg"
+# A shell's background jobs ignore Ctrl-C, and its tests would then never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Tracing makes millions of objects, and lowering walks the stack for each operation.
 gc.set_threshold(200_000, 20, 20)
