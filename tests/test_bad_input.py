@@ -188,7 +188,7 @@ def test_harmless_rounding_is_accepted():
 def test_a_request_too_large_for_memory_is_refused_quickly():
     began = time.perf_counter()
     with pytest.raises(
-        ValueError, match=r"100,000 columns needs about [\d,]+ GiB.*DiagonalGaussian"
+        ValueError, match=r"100,000 columns needs about [\d,.]+ GiB.*DiagonalGaussian"
     ):
         bem.init(bem.Gaussian, np.zeros((10, 100_000), np.float32), 2, key=KEY)
     assert time.perf_counter() - began < 20

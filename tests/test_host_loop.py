@@ -34,6 +34,12 @@ def test_ctrl_c_returns_the_last_good_model():
     assert_close(result.objective, support.objective(result.model, X), 1e-5)
 
 
+def test_a_warning_points_to_the_callers_line():
+    with pytest.warns(bem.ConvergenceWarning, match="MAX_ROUNDS") as said:
+        bem.fit(START, X, bem.EM(), max_rounds=2)
+    assert [warning.filename for warning in said] == [__file__]
+
+
 def test_an_error_in_the_callback_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         bem.fit(START, X, bem.EM(), callback=lambda _: 1 / 0)

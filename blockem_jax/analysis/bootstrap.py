@@ -1,6 +1,5 @@
 """Standard errors and intervals, by refitting under resampled weights."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from blockem_jax.data.streams import Chunk
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
-from blockem_jax.fitting.status import ConvergenceWarning, Status, has_failed
+from blockem_jax.fitting.status import Status, has_failed, warn_caller
 from blockem_jax.fitting.task import MAX_ROUNDS, TOL, Task, read_task
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.checking import cast, refuse_model
@@ -122,7 +121,7 @@ def bootstrap(
     replicates, status = jax.tree.map(lambda *own: jnp.concatenate(own)[: len(keys)], *parts)
     if not is_traced(status) and (odd := int(jnp.sum(status != Status.CONVERGED))):
         message = f"{odd} of {len(keys)} replicates did not converge. See the bootstrap's `status`."
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn_caller(message)
     return Bootstrap(model, replicates, status)
 
 

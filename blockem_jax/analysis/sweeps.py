@@ -28,7 +28,7 @@ from blockem_jax.fitting.ranking import Marks
 from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.starts import Starter
-from blockem_jax.fitting.status import ConvergenceWarning, Status
+from blockem_jax.fitting.status import ConvergenceWarning, Status, warn_caller
 from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
 from blockem_jax.models.mixture import Mixture
@@ -141,9 +141,7 @@ def sweep(
     if criterion == "held_out" and table[criterion][row] == -np.inf:
         refuse_impossible(results[row].model, held_rows[row])
     if (status := results[row].status) != Status.CONVERGED and for_fit.get("tol", 0) is not None:
-        warnings.warn(
-            f"The best fit stopped with {status}. {status.message}", ConvergenceWarning, 2
-        )
+        warn_caller(f"The best fit stopped with {status}. {status.message}")
     return Sweep(table, results, criterion, row)
 
 

@@ -169,7 +169,10 @@ class Learned(Family):
         steps = jnp.where(evidence.suffices | self.has_prior, jnp.int32(self.steps), 0)
         first = _Climb(self.parameters, self.optimiser_state, loss, gradient, 0 * loss + 1, steps)
         _, last = jax.lax.while_loop(unfinished, attempt, (jnp.int32(0), first))
-        return replace(self, parameters=last.parameters, optimiser_state=last.optimiser_state)
+        # A state that led nowhere would do so in every later round, and pass for convergence.
+        stuck = (steps > 0) & (last.loss >= loss)
+        state = choose(stuck, self._fresh_state(last.parameters), last.optimiser_state)
+        return replace(self, parameters=last.parameters, optimiser_state=state)
 
     def _propose(self, now: _Climb) -> tuple[PyTree, PyTree, PerComponent]:
         """The optimiser's step, its state after that, and the slope of the loss along it."""

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from tqdm import tqdm
 
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
-from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
+from blockem_jax.fitting.status import Status, Verdict, warn_caller
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import refuse_impossible
 from blockem_jax.models.preparing import finished
@@ -166,4 +165,4 @@ def _warn_unless_converged(result: Result, task: Task) -> None:
         message += (
             f" The last verdict was {Verdict(int(result.history.verdict[int(result.rounds) - 1]))}."
         )
-    warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    warn_caller(message)

@@ -1,6 +1,10 @@
 """Why a fit stopped, and what became of each round."""
 
 import enum
+import inspect
+import itertools
+import traceback
+import warnings
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
@@ -108,3 +112,11 @@ def is_accepted(verdict: Array) -> Bool[Array, "..."]:
 
 class ConvergenceWarning(UserWarning):
     """A fit stopped for some reason other than convergence."""
+
+
+def warn_caller(message: str) -> None:
+    """A `ConvergenceWarning` from the user's own line, however deep in the library this runs."""
+    here = inspect.currentframe()
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(here))
+    own = itertools.takewhile(lambda name: name.startswith("blockem_jax."), modules)
+    warnings.warn(message, ConvergenceWarning, stacklevel=len(list(own)) + 1)

@@ -21,9 +21,14 @@ def least_eigenvalue(like: Matrices) -> float:
     return max(epsilon(like) ** 0.7, 4 * like.shape[-1] * epsilon(like))
 
 
-def floor_columns(covariance: Matrices, floor: ByColumn) -> Matrices:
-    """Columns with variance under `floor` get exactly that, and no covariance with others."""
-    low = linalg.diagonal(covariance) <= floor
+def floor_columns(covariance: Matrices, floor: ByColumn, old: Matrices | None = None) -> Matrices:
+    """Columns with variance under `floor` get exactly that, and no covariance with others.
+
+    One that has covariances in `old` keeps them down to half the floor. From there, leaving
+    `grain` behind gains more in Q than the covariances can be worth.
+    """
+    limit = floor if old is None else jnp.where(is_coupled(old), floor / 2, floor)
+    low = linalg.diagonal(covariance) <= limit
     cut = low[:, :, None] | low[:, None, :]
     return jnp.where(cut, linalg.diagonal_matrix(floor), covariance)
 
@@ -33,7 +38,8 @@ def grain(covariance: Matrices, floor: ByColumn) -> ByColumn:
 
     A column on its own may rest on `floor`, where its mean is exact.
     """
-    return jnp.maximum(floor, 0) * jnp.where(is_coupled(covariance), 2, 0.5).astype(floor.dtype)
+    rests = ~is_coupled(covariance) & (linalg.diagonal(covariance) >= floor)
+    return jnp.maximum(jnp.where(rests, floor / 2, 2 * floor), 0)
 
 
 def _thinnest(covariance: Matrices, minimum: ByColumn) -> Matrices:

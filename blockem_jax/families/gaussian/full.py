@@ -183,30 +183,21 @@ class Gaussian(AbstractGaussian):
     def _maximise(self, target: Target, evidence: Evidence) -> Self:
         moments, old = target.moments, self.covariance
         floor = self._column_floor(moments.mean, evidence.survey)
-        covariance = self._respecting_minimum(floors.floor_columns(moments.covariance, floor))
-        low = linalg.diagonal(moments.covariance) <= floor
-        severed = jnp.any(low & floors.is_coupled(old), axis=1)
+        covariance = floors.floor_columns(moments.covariance, floor, old)
+        covariance = self._respecting_minimum(covariance)
         grain = floors.grain(covariance, floor)
 
-        def still_coupled() -> Matrices:
-            """The best of a set of covariances that holds the old one."""
-            kept = floors.floor_columns(
-                moments.covariance, jnp.where(floors.is_coupled(old), -jnp.inf, floor)
-            )
-            least = jnp.maximum(floors.grain(old, floor), grain)
-            return floors.raise_to(kept, self._at_least_minimum(least))
-
-        def checked() -> Matrices:
-            """Neither filling a direction nor cutting a column loose is an exact maximiser."""
+        def filled() -> Matrices:
             full = floors.fill_flat(covariance, old, moments.pooled_variance, evidence.smooth)
             full = floors.raise_to(full, grain)
+            if evidence.smooth:  # at a fixed point, rounding alone would decide the test below
+                return full
             moved = replace(self, mean=moments.mean)
             gain, size = moved._q_gain(replace(moved, covariance=full), target)
-            # At a fixed point, rounding alone decides whether a filling gains.
-            holds = (gain >= -epsilon(gain) * size) | (evidence.smooth & ~severed)
-            return choose(holds, full, when(severed & ~holds, still_coupled, old))
+            # Filling is not an exact maximiser, so the old covariance stays if it is better.
+            return choose(gain >= -epsilon(gain) * size, full, old)
 
-        covariance = when(floors.is_flat(covariance, grain) | severed, checked, covariance)
+        covariance = when(floors.is_flat(covariance, grain), filled, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:
