@@ -39,9 +39,7 @@ def test_a_module_with_a_log_prob_reaches_the_maximum(maximum, solver, optimiser
     result = bem.fit(start(optimiser), X, solver)
     module = result.model.components.module
     assert result.status == bem.Status.CONVERGED
-    # The mean of the blocks' own estimates lies only near the maximum.
-    slack = 2e-4 if isinstance(solver, bem.WindowEM) else 3e-5
-    np.testing.assert_allclose(result.objective, -maximum.fun, atol=slack)
+    np.testing.assert_allclose(result.objective, -maximum.fun, atol=3e-5)
     assert_close(np.r_[module.location, module.log_scale], maximum.x[1:], 0.02)
 
 
@@ -58,6 +56,7 @@ def test_steps_that_do_not_climb_are_undone_with_their_optimiser_state():
     assert_close(stuck.components, downhill.components, 0)
 
 
+@pytest.mark.slow
 def test_frozen_fields_and_vmap():
     model = start().freeze("log_scale")
     shifts = np.float32([0, 1])

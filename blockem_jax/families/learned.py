@@ -190,6 +190,12 @@ class Learned(Family):
         useful = -usual[2] > jnp.minimum(-fresh[2], epsilon(now.loss) * (1 + jnp.abs(now.loss)))
         return choose(useful & jnp.isfinite(usual[2]), usual, fresh)
 
+    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+        """L-BFGS would take the difference between two blocks' gradients for curvature."""
+        if self.optimiser is not None:
+            return self
+        return replace(self, optimiser_state=self._fresh_state(self.parameters))
+
     def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
         return new if taken is True else choose(jnp.asarray(taken), new, self)
 
