@@ -9,10 +9,10 @@ from jax.sharding import AxisType
 from scipy.special import logsumexp
 
 jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 4 if len(sys.argv) == 1 else 2)
-if len(sys.argv) > 1:
-    address = f"127.0.0.1:{sys.argv[2]}"
-    jax.distributed.initialize(address, 2, int(sys.argv[1]), coordinator_bind_address=address)
+jax.config.update("jax_num_cpu_devices", 4 if len(sys.argv) == 2 else 2)
+if len(sys.argv) > 2:
+    address = f"127.0.0.1:{sys.argv[3]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
 
 import blockem_jax as bem  # noqa: E402
 from blockem_jax.fitting import rounds, task  # noqa: E402
@@ -103,6 +103,5 @@ def two_processes():
 
 
 if __name__ == "__main__":
-    for check in [two_processes] if len(sys.argv) > 1 else [four_devices, under_a_mesh]:
-        check()
+    globals()[sys.argv[1]]()
     print("passed")

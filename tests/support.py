@@ -126,6 +126,11 @@ def fit_from_scratch(family, x, size, solver=None, key=KEY, **options):
     return bem.fit(bem.init(family, x, size, key=key, **options), x, solver, **options)
 
 
+def slow(*values):
+    """A case that `make test` leaves to `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def failing_fit(*arguments, match=None, **options):
     with pytest.warns(bem.ConvergenceWarning, match=match):
         return bem.fit(*arguments, **options)

@@ -99,6 +99,7 @@ def test_the_default_is_plain_em_where_that_is_fast():
     assert_close(result.model, em.model, 1e-4)
 
 
+@pytest.mark.slow
 def test_on_large_data_the_default_runs_window_epochs_also_under_vmap():
     x, _ = support.clusters([0, 2.5], 60_000)
     start = support.mixture(bem.DiagonalGaussian, [0.5, 1.5])

@@ -147,6 +147,7 @@ def test_a_partial_update_stops_short_of_zeroing_a_weight():
     assert_close(updated.components.mean[-1], start.components.mean[-1], 0)
 
 
+@pytest.mark.slow
 def test_vanished_components_freeze_only_on_request():
     start, x = problem()
     x[-370:] = x[2000:2370]
@@ -225,6 +226,7 @@ def test_stall_patience_delays_convergence():
     assert rounds[0] < 300 <= rounds[1]
 
 
+@pytest.mark.slow
 def test_budgets_can_be_vmapped():
     start, x = Saboteur.start(GRID + 0.5), problem()[1]
     budgets = np.float32([0.125, 0.5])

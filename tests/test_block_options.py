@@ -47,6 +47,7 @@ def test_the_design_model_learns_a_budget_for_each_context():
     assert arms[-4:].tolist() == [2, 0, 2, 0]
 
 
+@pytest.mark.slow
 def test_a_controlled_fit_converges_and_warm_starts_the_next():
     (start, x), controller = problem(), bem.DesignModel
     first = bem.fit(start, x, bem.BlockEM(policy=controller()))
@@ -71,6 +72,7 @@ def test_both_cost_models_charge_more_for_full_covariances():
         jax.jit(lambda: bem.fit(start, rows, measured))()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_narrow_scores_differ_slightly_and_the_result_stays_wide():
     start, x = problem(dtype=np.float64)
@@ -80,6 +82,7 @@ def test_narrow_scores_differ_slightly_and_the_result_stays_wide():
     assert_close(narrow.objective, support.objective(narrow.model, x), 1e-10)
 
 
+@pytest.mark.slow
 def test_timed_rounds_give_the_same_fit_and_account_for_their_time():
     start, x = problem()
     plain, timed = (

@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import blockem_jax as bem
-from tests.support import KEY, assert_close, clusters, mixture, same_partition
+from tests.support import KEY, assert_close, clusters, mixture, same_partition, slow
 
 TRUTH = bem.Mixture(
     [0.4, 0.6],
@@ -49,7 +49,9 @@ def test_a_product_scores_as_scipy_does(table):
 
 
 @pytest.mark.parametrize(
-    "solver", [None, bem.BlockEM(0.5), bem.WindowEM()], ids=["default", "BlockEM", "WindowEM"]
+    "solver",
+    [None, slow(bem.BlockEM(0.5)), slow(bem.WindowEM())],
+    ids=["default", "BlockEM", "WindowEM"],
 )
 def test_every_solver_fits_a_mixed_table_with_a_rare_category(table, start, solver):
     result = bem.fit(start, table, solver)

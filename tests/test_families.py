@@ -65,6 +65,7 @@ def test_m_step_is_what_an_optimiser_finds(name):
     assert found.fun - 1e-4 < loss(ours) < found.fun + 1e-8 < loss(truth)
 
 
+@pytest.mark.slow
 def test_sampled_parameters_are_recovered(name):
     case = CASES[name]
     result = bem.fit(start(name), rows(name))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blockem_jax as bem
-from tests.support import clusters
+from tests.support import clusters, slow
 from tests.test_gradients import assert_matches_differences
 
 # Two clusters that are thin along a slanted direction, and broad across it.
@@ -27,10 +27,10 @@ def summary(model, points):
     [
         (bem.Gaussian, 1.0, {}),
         (bem.Gaussian, 9.0, {}),
-        (bem.Gaussian, 1.0, {"tied": True}),
-        (bem.DiagonalGaussian, 2.0, {}),
-        (bem.SphericalGaussian, 9.0, {}),
-        (bem.StudentT, 1.0, {}),
+        slow(bem.Gaussian, 1.0, {"tied": True}),
+        slow(bem.DiagonalGaussian, 2.0, {}),
+        slow(bem.SphericalGaussian, 9.0, {}),
+        slow(bem.StudentT, 1.0, {}),
     ],
     ids=["one direction", "both", "tied", "diagonal", "spherical", "StudentT"],
 )
@@ -43,6 +43,7 @@ def test_min_variance(x64, family, least, options):
     assert_matches_differences(score, {"x": ROWS, "least": np.float64(least)})
 
 
+@pytest.mark.slow
 def test_a_column_that_is_the_sum_of_the_others(x64):
     def with_sum(x):
         return jnp.c_[x, x.sum(axis=1)]
@@ -54,6 +55,7 @@ def test_a_column_that_is_the_sum_of_the_others(x64):
     assert_matches_differences(score, {"x": ROWS})
 
 
+@pytest.mark.slow
 def test_a_component_on_copies_of_one_row(x64):
     def score(inputs):
         x = jnp.r_[inputs["x"], jnp.tile(inputs["point"], (100, 1))]

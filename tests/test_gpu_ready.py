@@ -11,7 +11,7 @@ from blockem_jax import sfs
 from blockem_jax.data.tiles import Layout
 from blockem_jax.numerics import hardware
 from tests.saved_models import every_part
-from tests.support import KEY, finish, launch, mixture
+from tests.support import KEY, finish, launch, mixture, slow
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def fits():
 
 
 @pytest.mark.usefixtures("_as_on_a_gpu")
-@pytest.mark.parametrize("name", fits())
+@pytest.mark.parametrize("name", [name if "default" in name else slow(name) for name in fits()])
 def test_every_product_states_its_precision_and_nothing_returns_to_the_host(name):
     fit, data = fits()[name]
     text = jax.jit(lambda x: fit(x).model).trace(data).lower(lowering_platforms=("cuda",)).as_text()
@@ -67,6 +67,7 @@ def test_tiles_are_few_and_large():
     assert size >= 100_000
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_in_its_small_mode():
     table = finish(launch("benchmarks.gpu_check", "--small"))
     assert table.count("| ok |") == 4

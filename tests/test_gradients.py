@@ -21,6 +21,7 @@ def assert_matches_differences(function, inputs, tolerance=1e-4, step=1e-4):
         np.testing.assert_allclose(slope, (up - down) / (2 * step), rtol=tolerance, err_msg=name)
 
 
+@pytest.mark.slow
 def test_data_weights_priors_and_frozen_values(x64):
     x, _ = clusters(TRIANGLE, 300, dtype=np.float64)
 
@@ -36,6 +37,7 @@ def test_data_weights_priors_and_frozen_values(x64):
     assert_matches_differences(summary, inputs | {"strength": 0.5, "concentration": 3.0})
 
 
+@pytest.mark.slow
 def test_through_init_restarts_and_a_product_in_unlike_units(x64):
     x, labels = clusters([0, 3], 300, dtype=np.float64)
     counts = np.random.default_rng(0).poisson(2 + 2 * labels)
@@ -55,6 +57,7 @@ def test_through_init_restarts_and_a_product_in_unlike_units(x64):
     assert_matches_differences(summary, {"x": x, "shape": 2.0})
 
 
+@pytest.mark.slow
 def test_through_gradient_m_steps(x64):
     start = bem.Mixture([0.5, 0.5], bem.Learned([Gumbel(1.0, 0.5), Gumbel(4.0, 0.5)]))
 

@@ -31,6 +31,7 @@ def test_bernoulli_columns_of_all_zeros_and_all_ones():
     assert result.model.log_prob([[0] * 6 + [1, 1]])[0] == -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "spike"),
     [(bem.Exponential, 0), (bem.Gamma, 30), (bem.Laplace, 30), (bem.StudentT, 30)],
@@ -57,6 +58,7 @@ def test_regression_far_from_the_origin_with_little_noise_and_redundant_predicto
     np.testing.assert_allclose(lines[np.arange(600), np.arange(600) % 2], y, atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_student_t_on_gaussian_data_converges():
     x = RNG.normal(size=(2000, 2)) + 6 * (np.arange(2000) % 2)[:, None]
     result = fit_from_scratch(bem.StudentT, x, 2)

@@ -42,6 +42,7 @@ def test_repeating_the_data_does_not_change_the_rounds():
     assert abs(once - many) <= 2
 
 
+@pytest.mark.slow
 def test_two_to_the_twenty_five_rows():
     x, _ = support.clusters([0, 4], 2**10)
     start = mixture(bem.DiagonalGaussian, [1, 3])

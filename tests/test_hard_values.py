@@ -27,7 +27,9 @@ BLOBS, LABELS = clusters([[0, 0], [9, 5]], ROWS)
 SOLVERS = (None, bem.BlockEM(0.5), bem.WindowEM())
 CASES = [(family, None) for family in support.FAMILIES] + [(bem.Gaussian, s) for s in SOLVERS[1:]]
 every_case = pytest.mark.parametrize(
-    ("family", "solver"), CASES, ids=[f"{f.__name__}-{type(s).__name__}" for f, s in CASES]
+    ("family", "solver"),
+    [case if case[1] is None else support.slow(*case) for case in CASES],
+    ids=[f"{f.__name__}-{type(s).__name__}" for f, s in CASES],
 )
 
 
@@ -69,6 +71,7 @@ def test_units_do_not_matter(family, units):
     )
 
 
+@pytest.mark.slow
 def test_more_columns_than_a_component_has_rows():
     x = np.random.default_rng(0).normal(size=(200, 80))
     result = fit_from_scratch(bem.Gaussian, x, 5)
@@ -79,7 +82,9 @@ def test_more_columns_than_a_component_has_rows():
     np.testing.assert_array_equal(result.collapsed, result.model.weights * 200 < 80.5)
 
 
-@pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s).__name__)
+@pytest.mark.parametrize(
+    "solver", [None, *map(support.slow, SOLVERS[1:])], ids=lambda s: type(s).__name__
+)
 def test_a_column_that_is_the_sum_of_two_others_changes_nothing(solver):
     x, _ = clusters([[0, 0], [3, 1]], ROWS)
     x[: ROWS // 2] *= np.float32(0.4)
@@ -132,6 +137,7 @@ def test_identical_rows(family, solver):
     assert_close(result.model.components.mean, np.full((2, 2), [3.5, 0]), 0)
 
 
+@pytest.mark.slow
 @every_family
 def test_fewer_distinct_rows_than_components(family):
     x = np.tile([[0, 0], [1, 5], [7, 2]], (50, 1))
@@ -181,6 +187,7 @@ def test_one_wild_point(family, solver, distance):
     assert_close(result.model.posterior(x).sum(axis=1), np.ones(ROWS), 1e-5)
 
 
+@pytest.mark.slow
 @scale_free_families
 def test_five_hundred_columns(family):
     x, labels = clusters([np.zeros(500), np.ones(500)], 1200)

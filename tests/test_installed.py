@@ -35,6 +35,7 @@ def run(site, *command):
     return subprocess.run(command, cwd=site, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_first_example_runs_and_missing_extras_are_named(site):
     script = (
         NO_EXTRAS + examples(ROOT / "README.md")[0] + "print(bem.__file__)\nimport blockem_jax.plot"

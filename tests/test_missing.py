@@ -108,6 +108,7 @@ def test_rows_with_holes_are_scored_under_vmap_and_grad():
         assert_close(slope[:, 2], (high - low)[:-1] / 2e-5, 1e-3)
 
 
+@pytest.mark.slow
 def test_block_em_fits_many_rows_with_holes():
     model, x = many_holes(1.0)
     result = bem.fit(model, x, bem.BlockEM(0.5))
@@ -117,6 +118,7 @@ def test_block_em_fits_many_rows_with_holes():
     assert_close(parameters(result.model), textbook_round(result.model, x)[0], 5e-3)
 
 
+@pytest.mark.slow
 def test_each_column_of_a_product_is_fitted_to_the_cells_that_it_has():
     rng = np.random.default_rng(0)
     full = {name: rng.integers(1, 5, (401, 2)).astype(float) for name in "abcdef"}

@@ -61,6 +61,7 @@ def test_samples_have_the_models_moments(family):
     assert_close(moments, support.parameters(model), 0.05)
 
 
+@pytest.mark.slow
 def test_a_tuple_of_families_scores_samples_and_fits():
     full, diagonal = (
         random_model(bem.Gaussian, 2, 20, 1),

@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import blockem_jax as bem
+from tests.support import slow
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "analysis", "io", "sfs"]
@@ -54,7 +55,11 @@ FILES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
-PAGES = [page for page in FILES if examples(page)]
+PAGES = [
+    slow(page) if page.suffix == ".ipynb" or page.stem == "analysis" else page
+    for page in FILES
+    if examples(page)
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -58,6 +58,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 def test_conjugate_priors_give_the_posterior_mode(x64):
     data = {name: x for name, (_, x, _) in PARTS.items()}
     start = bem.init({name: family for name, (family, _, _) in PARTS.items()}, data, 1)

@@ -291,6 +291,7 @@ def test_a_fingerprint_covers_each_weight_and_label(streamed):
     assert of(np.float64(X), weights.tolist(), labels) == found[0]
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_unbroken_result(path):
     """The child writes after every round, so the kill most likely lands within a write."""
     with launch("tests.killable_fit", path) as child:

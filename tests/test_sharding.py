@@ -2,18 +2,26 @@
 
 import socket
 
+import pytest
+
 from tests.support import finish, launch
 
 
+@pytest.mark.slow
 def test_four_devices():
-    assert "passed" in finish(launch("tests.on_devices"))
+    assert "passed" in finish(launch("tests.on_devices", "four_devices"))
 
 
+def test_calls_under_a_mesh():
+    assert "passed" in finish(launch("tests.on_devices", "under_a_mesh"))
+
+
+@pytest.mark.slow
 def test_two_processes_with_unequal_rows():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    processes = [launch("tests.on_devices", rank, port) for rank in range(2)]
+    processes = [launch("tests.on_devices", "two_processes", rank, port) for rank in range(2)]
     try:
         assert all("passed" in finish(process) for process in processes)
     finally:

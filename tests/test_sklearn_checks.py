@@ -6,6 +6,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from blockem_jax.sklearn import GaussianMixture
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks([GaussianMixture()])
 def test_estimator_checks(estimator, check):

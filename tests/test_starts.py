@@ -55,6 +55,7 @@ def test_large_sorted_weighted_data_is_sampled_evenly():
     assert_close(start.weights[order], np.arange(1, 6) / 15, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "centres", "sd"),
     [

@@ -68,6 +68,7 @@ def test_restarts_are_chosen_by_validation_score():
     assert_close(restarts(**options).validation, every.validation.max(), 1e-4)
 
 
+@pytest.mark.slow
 def test_screening_finishes_only_the_most_promising():
     kept = np.argsort(-each_restart(4).objective)[:3]
     wanted = each_restart(25).objective[kept].max()

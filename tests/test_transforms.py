@@ -109,6 +109,7 @@ def test_new_values_retrace_nothing_under_jit():
     assert objective(other, x, bem.BlockEM(1), 1e-6, jax.random.key(1)) != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, *SOLVERS[1:3]], ids=lambda s: type(s).__name__)
 def test_a_whole_fit_lowers_for_accelerators(solver):
     def whole(key, x):

@@ -66,6 +66,7 @@ def test_a_full_window_reaches_ems_fixed_point():
     )
 
 
+@pytest.mark.slow
 def test_sorted_rows_in_tiny_blocks_lose_no_component():
     x, _ = support.clusters([[0, 0], [6, 0], [0, 6], [6, 6]], 1600)
     x[:380] = x[400:780] + np.float32(0.01)  # leaves the first cluster 20 rows
