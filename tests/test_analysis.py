@@ -12,6 +12,7 @@ from tests import support
 from tests.support import KEY, TRIANGLE, assert_close, clusters, mixture
 
 
+@pytest.mark.slow
 def test_a_sweep_finds_k_and_the_family_with_one_compilation_for_each_family():
     x, held_out = (clusters(2 * TRIANGLE, 300, seed=seed)[0] for seed in (0, 1))
     compiled = _fit_batch._cache_size()
@@ -48,6 +49,7 @@ def test_ratings_give_a_result_for_every_k_and_no_spike_wins():
     assert not found.best.collapsed.any()
 
 
+@pytest.mark.slow
 def test_bootstrap_errors_match_the_textbook_ones_for_clusters_that_lie_apart():
     x, _ = clusters([0, 20, 20, 20], 800)
     model = bem.fit(mixture(bem.DiagonalGaussian, [0, 20]), x, bem.EM()).model

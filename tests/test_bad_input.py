@@ -164,6 +164,7 @@ def test_timestamps_are_never_fitted_after_rounding(kind, gap):
         fit_from_scratch(bem.DiagonalGaussian, x, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_timestamps_fit_in_float64_and_float32_stays_float32():
     x, _ = support.clusters([1.7e9, 1.7e9 + 1e7], 400, sd=5, dtype=np.float64)

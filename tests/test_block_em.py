@@ -63,6 +63,7 @@ def test_each_round_is_the_textbook_step_on_its_blocks(wave):
         assert_close(history.objective[n], support.objective(new, x), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.quick
 def test_reaches_ems_limit_with_less_work():
     start, x = problem()

@@ -98,6 +98,7 @@ def test_timed_rounds_give_the_same_fit_and_account_for_their_time():
         jax.jit(lambda x: bem.fit(start, x, bem.BlockEM(timed=True)))(x)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_restricted_rounds_take_the_same_steps_and_report_a_lower_bound():
     start, x = problem(9000, np.float64)

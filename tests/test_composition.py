@@ -67,6 +67,7 @@ def test_errors_name_the_part(table, start):
         start.predict({name: column for name, column in table.items() if name != "wait"})
 
 
+@pytest.mark.slow
 def test_latent_classes_agree_with_stepmix():
     stepmix = pytest.importorskip("stepmix.stepmix")
     rng = np.random.default_rng(0)
@@ -89,6 +90,7 @@ def test_latent_classes_agree_with_stepmix():
     assert ours.model.n_parameters == theirs.n_parameters
 
 
+@pytest.mark.slow
 def test_unlike_families_share_rows_that_only_one_supports_and_have_their_own_costs():
     rng = np.random.default_rng(0)
     x = np.r_[rng.exponential(8, 2000), rng.laplace(-1, 0.5, 1000)]
@@ -112,6 +114,7 @@ def test_init_gives_each_family_its_components():
     assert same_partition(start.predict(x), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [bem.EM(), bem.BlockEM(1.0)], ids=["EM", "BlockEM"])
 def test_mixtures_as_components_follow_the_flat_mixture(solver):
     x, _ = clusters([0, 3, 8, 11], 2000)

@@ -97,6 +97,7 @@ def test_freezing_within_a_product_leaves_conditional_maximisers():
         start.freeze("means")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 def test_known_labels_name_the_components_and_bind_their_rows(solver):
     x, truth = clusters(TRIANGLE, 900)
@@ -112,6 +113,7 @@ def test_known_labels_name_the_components_and_bind_their_rows(solver):
     assert_close(result.model.components.mean, means, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_tied_student_t_with_frozen_degrees_of_freedom():
     x = stats.t(4).rvs((600, 1), random_state=0) + np.repeat([[0], [9]], 300, axis=0)
     start = bem.init(bem.StudentT, x, 2, key=KEY, tied=True, df=4.0).freeze("df")

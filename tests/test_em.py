@@ -53,6 +53,7 @@ def test_ten_rounds_match_scikit_learn(family, kind):
     assert_close(result.objective, reference.score(x), 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver",
     [bem.EM(), bem.BlockEM(0.34), bem.Squarem(), bem.Auto()],

@@ -81,6 +81,7 @@ def test_sampled_parameters_are_recovered(name):
     np.testing.assert_allclose(result.objective, exact, atol=3e-5)
 
 
+@pytest.mark.slow
 def test_em_climbs_and_float32_follows_float64(name):
     model, x = start(name), rows(name)
     narrow = bem.fit(model, x, bem.EM(), max_rounds=8, tol=None)

@@ -67,6 +67,7 @@ def test_through_gradient_m_steps(x64):
     assert_matches_differences(scales, {"x": np.float64(gumbel_rows(300))}, 2e-3, 3e-3)
 
 
+@pytest.mark.slow
 def test_float32_under_vmap_and_nan_away_from_a_fixed_point():
     start, x = overlapping(bem.DiagonalGaussian, 600)
 

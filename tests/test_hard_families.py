@@ -14,6 +14,7 @@ RNG = np.random.default_rng(0)
 SOME = RNG.gamma(3, 1, 100)
 
 
+@pytest.mark.slow
 def test_one_poisson_count_of_100000():
     x = np.r_[RNG.poisson([2, 15], (200, 2)).ravel(), 100_000]
     result = fit_from_scratch(bem.Poisson, x, 3)

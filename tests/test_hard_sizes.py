@@ -10,6 +10,7 @@ from tests import support
 from tests.support import KEY, assert_close, mixture, overlapping
 
 
+@pytest.mark.slow
 def test_integer_weights_are_repeated_rows():
     start, x = overlapping()
     weights = np.random.default_rng(0).integers(0, 4, len(x))
@@ -22,6 +23,7 @@ def test_integer_weights_are_repeated_rows():
         )
 
 
+@pytest.mark.slow
 def test_rows_of_weight_zero_affect_nothing():
     _, x = overlapping()
     weights = np.arange(len(x)) % 3 > 0

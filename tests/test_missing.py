@@ -86,6 +86,7 @@ def textbook_round(model, x):
     return stepped, np.einsum("kn,knd->nd", shares, filled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("last_noise", "tolerance"), [(1.0, 2e-5), (0.02, 1e-3)])
 def test_many_rows_with_holes_match_the_textbook_however_collinear(last_noise, tolerance):
     model, x = many_holes(last_noise)

@@ -91,6 +91,7 @@ def test_conjugate_priors_give_the_posterior_mode(x64):
     assert tried == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver", [None, bem.BlockEM(0.4), bem.WindowEM(4, 4)], ids=["default", "BlockEM", "WindowEM"]
 )

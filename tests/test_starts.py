@@ -134,6 +134,7 @@ def test_a_column_that_is_constant_in_the_data_makes_no_spike():
     assert not result.spiked
 
 
+@pytest.mark.slow
 def test_restarts_from_a_users_function_in_batches_singly_and_under_jit():
     x, _ = clusters([0, 6, 12, 18], 40_000)
 
@@ -163,6 +164,7 @@ def test_restarts_from_a_users_function_in_batches_singly_and_under_jit():
     assert sum(r.number == 1 for r in rounds) == 15
 
 
+@pytest.mark.slow
 def test_ratings_give_a_healthy_result_for_every_k():
     x = np.random.default_rng(0).integers(1, 6, (60, 3))
     results = [

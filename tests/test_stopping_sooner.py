@@ -14,6 +14,7 @@ TRAIN, HELD_OUT = np.random.default_rng(0).normal(size=(2, 150, 2)).astype(np.fl
 START = support.mixture(bem.DiagonalGaussian, TRAIN[:8], 4.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, bem.BlockEM(0.5)], ids=["default", "BlockEM"])
 def test_early_stopping_returns_the_model_that_scored_best(solver):
     result = bem.fit(START, TRAIN, solver, validation=HELD_OUT, patience=4)

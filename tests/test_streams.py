@@ -184,6 +184,7 @@ def test_weights_labels_and_a_family_that_rereads():
     assert windowed.objective > wanted.objective - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "solver", [None, bem.Squarem(), bem.WindowEM()], ids=lambda s: type(s).__name__
 )
