@@ -18,8 +18,6 @@ from blockem_jax.numerics.merging import SHORTEST_RUN, merge
 
 T = TypeVar("T")
 
-_ROW_MULTIPLE = 16
-
 
 class Tile(NamedTuple):
     """Consecutive rows. Any of weight 0 hold valid values, so they can be scored harmlessly."""
@@ -41,7 +39,8 @@ class Layout(NamedTuple):
         tiles = -(-n_rows // hardware.tile_rows(row_bytes))
         runs = -(-tiles // max(SHORTEST_RUN, math.isqrt(tiles)))
         per_run = -(-tiles // runs)
-        size = _ROW_MULTIPLE * -(-n_rows // (runs * per_run * _ROW_MULTIPLE))
+        multiple = hardware.row_multiple()
+        size = multiple * -(-n_rows // (runs * per_run * multiple))
         return cls(runs, per_run, min(size, n_rows))
 
 

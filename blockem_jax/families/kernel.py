@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from blockem_jax.numerics.control import lane_max, replace, take
 from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.numerics.products import inner_products, product
+from blockem_jax.numerics.products import inner_products, linear_scores, product
 
 Scores = Float[Array, "components tile"]
 PerComponent = Float[Array, " components"]
@@ -78,7 +78,7 @@ class LinearKernel(Kernel):
         return self.natural.shape[-1], 2
 
     def scores(self, features: Float[Array, "features tile"]) -> Scores:
-        return product("kf,ft->kt", self.natural, features)
+        return linear_scores(self.natural, features)
 
     def narrow_scores(self, features: Float[Array, "features tile"], dtype: jnp.dtype) -> Scores:
         def narrowly() -> Scores:

@@ -1,6 +1,7 @@
 """Laplace components, whose M-step is a weighted median."""
 
 import math
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -14,11 +15,10 @@ from blockem_jax.families.base import Evidence, Faults, Gain, Points, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
 from blockem_jax.families.survey import Survey, overall_moments
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.products import product
-
-_BINS = 256
+from blockem_jax.numerics.products import product, sum_over_tile
 
 
 class Laplace(TableFamily):
@@ -62,40 +62,42 @@ class Laplace(TableFamily):
         return -jnp.sum(jnp.where(seen, jnp.log(2 * self.scale) + distance / self.scale, 0))
 
     def _median(self, evidence: Evidence) -> ByColumn:
-        """By histograms, each of which divides the bin that held the median in the last."""
+        """On a fine grid: each pass weighs a few stretches of it, and keeps the middle one."""
         count, distance = evidence.statistics
-        size, dim = count.shape
-        cell: Any = (_BINS + 2) * np.arange(size * dim, dtype=np.int32).reshape(size, dim, 1)
-
-        def narrow(_: int, bracket: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            low, step = bracket[:2]
-
-            def histogram(values: Array, shares: Scores) -> Array:
-                place = (values.T[None] - self.location[..., None] - low[..., None]) / step[
-                    ..., None
-                ]
-                bins = jnp.clip(jnp.floor(jnp.nan_to_num(place)), -1, _BINS)
-                mass = jnp.where(jnp.isnan(place), 0, shares[:, None])
-                # One complex sum gathers each bin's mass and where in the bin that lies.
-                both = jax.lax.complex(mass, mass * jnp.clip(jnp.nan_to_num(place) - bins, 0, 1))
-                index = (cell + bins.astype(jnp.int32) + 1).ravel()
-                table = jax.ops.segment_sum(both.ravel(), index, size * dim * (_BINS + 2))
-                return table.reshape(size, dim, -1)
-
-            table = evidence.fold(histogram)
-            below = jnp.cumsum(table.real, axis=-1)
-            found = jnp.clip(jnp.argmax(below >= below[..., -1:] / 2, axis=-1), 1, _BINS)
-            inside = jnp.take_along_axis(table, found[..., None], axis=-1)[..., 0]
-            low = low + step * (found - 1).astype(step.dtype)
-            return low, step / _BINS, low + step * safe_divide(inside.imag, inside.real)
-
         # At most half the mass lies beyond twice the mean distance.
         reach = 2.01 * jnp.maximum(safe_divide(distance, count), self._floor(evidence.survey))
-        passes = reach.dtype.itemsize // 2
-        return (
-            self.location
-            + jax.lax.fori_loop(0, passes, narrow, (-reach, reach * 2 / _BINS, reach))[2]
+        # Half the type's bits, so that arithmetic on places is exact.
+        grid_bits, pass_bits = 4 * reach.dtype.itemsize, 8 if hardware.on_cpu() else 2
+        n_bins, per_unit = 2**pass_bits, (2.0 ** (grid_bits - 1) / reach)[..., None]
+
+        def offsets(columns: Array) -> Float[Array, "components dim tile"]:
+            return columns[None] - self.location[..., None]
+
+        def narrow(_: int, stretch: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, step = stretch[0], stretch[1] / n_bins
+
+            def weigh(values: Array, shares: Scores) -> Array:
+                bins = jnp.floor((jnp.floor(offsets(values.T) * per_unit) - low) / step)
+                return _mass_up_to(jnp.clip(bins, 0, n_bins - 1), shares, n_bins)
+
+            below = evidence.fold(weigh)
+            passed = jnp.sum(below < below[..., -1:] / 2, axis=-1, keepdims=True, dtype=low.dtype)
+            return low + step * passed, step
+
+        half = jnp.full_like(per_unit, 2.0 ** (grid_bits - 1))
+        place, _ = jax.lax.fori_loop(0, grid_bits // pass_bits, narrow, (-half, 2 * half))
+
+        def moment(power: int, shares: Scores, columns: Array) -> Array:
+            own = offsets(columns)
+            return jnp.where(jnp.floor(own * per_unit) == place, shares[:, None] * own**power, 0)
+
+        # The mean of the rows at that place lands on a value that many of them share.
+        mass, total = evidence.fold(
+            lambda values, shares: [
+                sum_over_tile(partial(moment, power), shares, values.T) for power in (0, 1)
+            ]
         )
+        return self.location + safe_divide(total, mass)
 
     def _closer_by(self, location: ByColumn, evidence: Evidence) -> ByColumn:
         """How much the total distance falls on moving to `location`."""
@@ -190,3 +192,17 @@ class Laplace(TableFamily):
         count, distance = statistics
         pooled = safe_divide(jnp.sum(distance, axis=0), jnp.sum(count, axis=0))
         return count, distance + row_weight * pooled[None]
+
+
+def _mass_up_to(
+    bins: Float[Array, "components dim tile"], shares: Scores, n_bins: int
+) -> Float[Array, "components dim bins"]:
+    """The total share of the rows in each bin or an earlier one. NaN is in none."""
+    if not hardware.on_cpu():  # a scatter's atomic additions would queue for the same few cells
+        edges = np.arange(n_bins, dtype=bins.dtype).reshape(1, 1, -1, 1)
+        return jnp.sum(jnp.where(bins[:, :, None] <= edges, shares[:, None, None], 0), axis=-1)
+    firsts = n_bins * np.arange(bins[..., 0].size, dtype=np.int32).reshape(*bins.shape[:2], 1)
+    cells = jnp.nan_to_num(bins).astype(jnp.int32) + firsts
+    mass = jnp.where(jnp.isnan(bins), 0, shares[:, None])
+    table = jax.ops.segment_sum(mass.ravel(), cells.ravel(), n_bins * firsts.size)
+    return jnp.cumsum(table.reshape(*bins.shape[:2], n_bins), axis=-1)

@@ -25,6 +25,17 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def has_tensor_float() -> bool:
+    """Whether the default device multiplies in TF32, as NVIDIA's have since capability 8."""
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    return major.isdigit() and int(major) >= 8
+
+
+def row_multiple() -> int:
+    """Tiles are a multiple of this long: a CPU's vector, or the chunk that a GPU sums at once."""
+    return 16 if on_cpu() else 1024
+
+
 def tile_rows(bytes_per_row: int) -> int:
     """How many rows to process at once, given the temporaries that each row needs."""
     budget, most = (

@@ -1,10 +1,11 @@
 """Products and sums over a tile, at full precision and in the form that each platform runs best."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from blockem_jax.numerics import hardware
 
@@ -12,6 +13,10 @@ PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
 # XLA runs a matrix product with fewer results than this as a plain loop.
 _FEWEST_CPU_PRODUCTS = 15
+# With a narrower operand a product waits for memory, and tensor cores only add to the traffic.
+_FEWEST_TENSOR_CORE_ROWS = 96
+_TENSOR_CORE_MULTIPLE = 8
+_THREE_PASSES = jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3
 
 
 def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -19,13 +24,59 @@ def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> 
     return jnp.einsum(subscripts, a, b, precision=PRECISION)
 
 
+def linear_scores(
+    natural: Float[Array, "m n"], features: Float[Array, "n tile"]
+) -> Float[Array, "m tile"]:
+    """natural @ features."""
+    if not _suits_tensor_cores(natural.shape, natural.dtype):
+        return product("mn,nt->mt", natural, features)
+    return _on_tensor_cores("mn,nt->mt", _aligned(natural.T).T, _aligned(features))
+
+
 def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
-    """a @ b.T, with the taller operand first: CPU libraries repack the second one."""
-    if hardware.on_cpu() and len(a) * len(b) < _FEWEST_CPU_PRODUCTS:
+    """a @ b.T. On a CPU the taller operand goes first, since its libraries repack the second."""
+    if not hardware.on_cpu():
+        return _chunk_by_chunk(a, b)
+    if len(a) * len(b) < _FEWEST_CPU_PRODUCTS:
         return jnp.stack([product("mt,t->m", a, row) for row in b], axis=1)
     if len(a) < len(b):
         return jax.lax.optimization_barrier(inner_products(b, a)).T
     return jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), PRECISION)
+
+
+def _chunk_by_chunk(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
+    """One long product would keep few of a GPU's cores busy, and its running sums would stall."""
+    multiply, wanted, chunk = product, len(b), hardware.row_multiple()
+    if _suits_tensor_cores((len(a), len(b)), a.dtype):
+        multiply, b = _on_tensor_cores, _aligned(b)
+    n_chunks, left_over = divmod(a.shape[1], chunk)
+    if n_chunks < 2:
+        return multiply("mt,nt->mn", a, b)[:, :wanted]
+    whole = n_chunks * chunk
+    chunks = (side[:, :whole].reshape(len(side), n_chunks, chunk) for side in (a, b))
+    total = jnp.sum(multiply("mct,nct->cmn", *chunks), axis=0)
+    if left_over:
+        total += product("mt,nt->mn", a[:, whole:], b[:, whole:])
+    return total[:, :wanted]
+
+
+def _suits_tensor_cores(sizes: tuple[int, ...], dtype: jnp.dtype) -> bool:
+    is_large = min(sizes) >= _FEWEST_TENSOR_CORE_ROWS
+    return is_large and dtype == jnp.float32 and hardware.has_tensor_float()
+
+
+def _aligned(rows: Float[Array, "n m"]) -> Float[Array, "aligned m"]:
+    return jnp.pad(rows, ((0, -len(rows) % _TENSOR_CORE_MULTIPLE), (0, 0)))
+
+
+def _on_tensor_cores(subscripts: str, a: Array, b: Array) -> Array:
+    """Three products of 11-bit parts, which together are as accurate as one in float32."""
+    return jax.lax.platform_dependent(
+        a,
+        b,
+        cuda=functools.partial(jnp.einsum, subscripts, precision=_THREE_PASSES),
+        default=functools.partial(product, subscripts),
+    )
 
 
 def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> Float[Array, " n"]:
@@ -34,6 +85,30 @@ def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> F
         return product("t,tn->n", weights, table)
     twice = jax.lax.optimization_barrier(jnp.stack([weights, weights]))
     return jax.lax.optimization_barrier(product("mt,tn->mn", twice, table))[0]
+
+
+def add_by_key(
+    values: Float[Array, "terms n"], keys: Int[Array, " terms"], n_keys: int
+) -> Float[Array, "keys n"]:
+    """The sum of the values that have each key, to the same bits in every run.
+
+    A GPU would scatter by atomic additions, whose order varies. Keys past the end are dropped.
+    """
+    if hardware.on_cpu():
+        return jax.ops.segment_sum(values, keys, n_keys)
+    places = jnp.arange(len(keys), dtype=jnp.int32)
+    keys, order = jax.lax.sort_key_val(keys, places)
+
+    def doubled(sums: Array, span: Array) -> tuple[Array, None]:
+        earlier = jnp.maximum(places - span, 0)
+        joins = (places >= span) & (keys[earlier] == keys)
+        return sums + jnp.where(joins[:, None], sums[earlier], 0), None
+
+    spans = 2 ** jnp.arange((len(keys) - 1).bit_length(), dtype=jnp.int32)
+    sums, _ = jax.lax.scan(doubled, values[order], spans, unroll=2)  # in pairs, nothing is copied
+    wanted = jnp.arange(n_keys, dtype=keys.dtype)
+    last = jnp.searchsorted(keys, wanted, side="right", method="scan_unrolled") - 1
+    return jnp.where((keys[last] == wanted)[:, None], sums[last], 0)
 
 
 def join(*parts: Array) -> Array:

@@ -25,6 +25,7 @@ from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_divide
+from blockem_jax.numerics.products import add_by_key
 from blockem_jax.numerics.special import best_rate
 
 # Beyond this many categories, looking a cell up is quicker than a feature for each.
@@ -183,9 +184,8 @@ class Categorical(OnSimplex):
         (coordinate, column), shape = self._coordinates(), self.probabilities.shape[1:]
         counts = tally(self.slots(rows.values), rows.dense_weights()[None], shape)
         overall = safe_divide(counts, jnp.sum(counts, axis=-1, keepdims=True)).ravel()
-        within = safe_divide(
-            overall, jax.ops.segment_sum(overall, coordinate, len(column))[coordinate]
-        )
+        totals = add_by_key(overall[:, None], jnp.asarray(coordinate), len(column))
+        within = safe_divide(overall, totals[coordinate, 0])
         table = (centres[:, coordinate] * within[None] + overall[None]).reshape(-1, *shape)
         table = best_rate(table, jnp.sum(table, axis=-1, keepdims=True), self.probabilities)
         return replace(self, probabilities=table)

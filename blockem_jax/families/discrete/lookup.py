@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.numerics.elementary import epsilon, safe_log
+from blockem_jax.numerics.products import add_by_key
 
 # A place in the flattened (columns, categories) table, and then one for a missing cell and one for
 # a cell that is no category.
@@ -44,5 +44,5 @@ class LookupKernel(Kernel):
 def tally(slots: Slots, shares: Scores, shape: tuple[int, ...]) -> Float[Array, "k dim categories"]:
     """Each component's total share of the rows in each category."""
     each = jnp.broadcast_to(shares.T[:, None], (*slots.shape, len(shares)))
-    totals = jax.ops.segment_sum(each.reshape(slots.size, -1), slots.ravel(), shape[0] * shape[1])
+    totals = add_by_key(each.reshape(slots.size, -1), slots.ravel(), shape[0] * shape[1])
     return totals.T.reshape(len(shares), *shape)
