@@ -7,6 +7,8 @@ labels = bem.fit(start, x).model.predict(x)
 from blockem_jax.analysis.bootstrap import Bootstrap, bootstrap
 from blockem_jax.analysis.conditioning import condition, impute
 from blockem_jax.analysis.sweeps import Sweep, sweep
+from blockem_jax.data.preparation.preparing import prepare
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.data.tiles import fold
@@ -36,23 +38,25 @@ from blockem_jax.fitting.ranking import best
 from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.starts import init
-from blockem_jax.fitting.status import ConvergenceWarning, Status, Verdict
 from blockem_jax.fitting.steps import e_step, m_step
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.io.checkpoints import Checkpoint
 from blockem_jax.io.files import load, save
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.preparing import prepare
+from blockem_jax.models.emissions import EmissionModel
+from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.merging import Statistics
 from blockem_jax.solvers.auto import Auto, Method
 from blockem_jax.solvers.averaging import Population, window_average
+from blockem_jax.solvers.base import Ending, Proof, Report, Rules, Solver, State
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
 from blockem_jax.solvers.block.policies import Bandit, DesignModel
 from blockem_jax.solvers.block.solver import BlockEM
 from blockem_jax.solvers.em import EM
+from blockem_jax.solvers.extrapolation import leap
 from blockem_jax.solvers.online import OnlineEM
 from blockem_jax.solvers.squarem import Squarem
+from blockem_jax.solvers.status import ConvergenceWarning, Status, Verdict
 from blockem_jax.solvers.window import WindowEM
 
 __all__ = [
@@ -72,6 +76,8 @@ __all__ = [
     "DesignModel",
     "DiagonalGaussian",
     "Dirichlet",
+    "EmissionModel",
+    "Ending",
     "Evidence",
     "Exponential",
     "Family",
@@ -93,13 +99,18 @@ __all__ = [
     "Poisson",
     "Population",
     "Product",
+    "Proof",
+    "Report",
     "Result",
     "Round",
     "Rows",
+    "Rules",
     "Safeguards",
     "Schedule",
+    "Solver",
     "SphericalGaussian",
     "Squarem",
+    "State",
     "Statistics",
     "Status",
     "Stream",
@@ -117,10 +128,12 @@ __all__ = [
     "impute",
     "init",
     "iterates",
+    "leap",
     "load",
     "m_step",
     "prepare",
     "save",
+    "saveable",
     "sweep",
     "window_average",
 ]

@@ -11,7 +11,9 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.host import Journal, Progress
 from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.task import Task
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.engine import MixtureEngine
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.parameters import M
 from blockem_jax.numerics.control import replace
 
 
@@ -21,7 +23,13 @@ class Start(Mixture):
     `fit` would first shrink that column to a floor, far below the ridge that later rounds add.
     """
 
-    def project(self, rows: Rows) -> Self:
+    @property
+    def engine(self) -> MixtureEngine[Self]:
+        return _Unshrunk(self)
+
+
+class _Unshrunk(MixtureEngine[M]):
+    def project(self, rows: Rows) -> M:
         (survey,) = rows.survey
         reach = jnp.maximum(survey.reach, jnp.finfo(rows.dtype).tiny)
         return super().project(replace(rows, survey=(replace(survey, reach=reach),)))

@@ -17,9 +17,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 import blockem_jax as bem
+from blockem_jax.data.preparation.reading import read
 from blockem_jax.data.streams import Chunk
 from blockem_jax.data.tables import collected
-from blockem_jax.models.reading import read
 
 _MOST_POINTS = 20_000
 
@@ -155,7 +155,7 @@ def _marginal(model: bem.Mixture, family: Any, chosen: list[int]) -> bem.Mixture
 def _curves(ax: Axes, model: bem.Mixture, table: np.ndarray) -> Axes:
     seen = table[~np.isnan(table)]
     grid, bins = np.linspace(seen.min(), seen.max(), 400), "rice"
-    if not np.all(model.supports(grid[:, None].astype(np.float32))):  # counts
+    if not np.all(model.schema.supports(grid[:, None].astype(np.float32))):  # counts
         grid = np.arange(seen.min(), seen.max() + 1)
         bins = np.r_[grid, grid[-1] + 1] - 0.5
     ax.hist(seen, bins, density=True, color="0.85")

@@ -28,8 +28,8 @@ from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.starts import Starter
-from blockem_jax.fitting.status import has_failed
 from blockem_jax.solvers.base import Solver
+from blockem_jax.solvers.status import has_failed
 
 _FAMILIES: dict[str, Any] = {
     "full": bem.Gaussian,

@@ -66,7 +66,7 @@ def test_both_cost_models_charge_more_for_full_covariances():
     rows = bem.prepare(start, x)
     assert structural_costs(start).tolist() == [860, 860, 80, 80]
     measured = bem.BlockEM(cost_model="measured")
-    costs = measured.calibrated(start, rows).measured
+    costs = measured.configure(start, rows)[0].measured
     assert costs[0] == costs[1] > costs[2] == costs[3] > 0
     with pytest.raises(TypeError, match="host loop"):
         jax.jit(lambda: bem.fit(start, rows, measured))()

@@ -108,7 +108,7 @@ def test_q_gain_is_the_expected_complete_data_gain(family):
     statistics, _ = bem.e_step(start, rows)
     q = [np.sum(support.posterior(start, x) * support.joint(model, x)) for model in (start, other)]
     gain, own = jax.jit(
-        lambda: (start.q_gain(other, statistics, rows)[0], start.q(start, statistics, rows))
+        lambda: (start.engine.q_gain(other, statistics, rows)[0], start.q(start, statistics, rows))
     )()
     assert_close((gain, own), (q[1] - q[0], q[0]), 1e-4)
 

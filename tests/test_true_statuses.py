@@ -74,7 +74,7 @@ def test_twins_are_found_under_vmap_and_are_no_failure():
     starts = jax.tree.map(lambda *leaves: jnp.stack(leaves), twins, START)
     results = jax.vmap(lambda start: bem.fit(start, X, bem.EM(), max_rounds=500))(starts)
     assert results.status.tolist() == [Status.SADDLE, Status.CONVERGED]
-    assert not bem.fitting.status.has_failed(results.status).any()
+    assert not bem.solvers.status.has_failed(results.status).any()
 
 
 def test_twins_are_found_across_stacks_and_within_a_component():

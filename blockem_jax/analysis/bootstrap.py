@@ -12,27 +12,30 @@ from blockem_jax.analysis.printing import as_text, named_numbers
 from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import refuse_rounded_model
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
-from blockem_jax.fitting.status import Status, has_failed, warn_caller
 from blockem_jax.fitting.task import MAX_ROUNDS, TOL, Task, read_task
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import all_scores, careful_kernels
-from blockem_jax.models.preparing import refuse_rounded_model
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.parameters import rebuilt
+from blockem_jax.models.mixture.passes import all_scores, careful_kernels
 from blockem_jax.numerics.control import is_traced, pad_axes, replace, take
 from blockem_jax.numerics.products import inner_products
 from blockem_jax.solvers.base import Solver
+from blockem_jax.solvers.status import Status, has_failed, warn_caller
 
 _ALIGNMENT_ROWS = 4096
 # A replicate differs from the fit by about half a nat for each parameter, over all the rows.
 _TOTAL_TOL = 0.01
 
 
+@saveable
 class Bootstrap(eqx.Module):
     """Refits of `model`. The summaries are model-shaped, and leave out those that failed."""
 
@@ -107,7 +110,7 @@ def bootstrap(
     keys = jax.random.split(as_key(key), as_count(n_replicates, "n_replicates", least=2))
     chunk = Chunk(data, sample_weight, labels)
     given = read_task(model, chunk, solver, TOL, keep=is_traced(keys))
-    if not given.rows.source.is_resident or given.solver.is_eager:
+    if not given.rows.source.is_resident or given.rules.eager:
         raise ValueError("bootstrap needs the rows in memory, and a solver that is not timed.")
     refuse_rounded_model(model, given.rows)
     task, model = given.bare(), cast(model, given.rows.dtype)
@@ -135,7 +138,7 @@ def _refits(
         tol = jnp.minimum(TOL, _TOTAL_TOL * rows.mean_weight / rows.total_weight)
         own = task._replace(rows=rows, tol=tol)
         run, _ = advance(own, begin(own, model, fit_key), max_rounds, 1)
-        return _aligned(run.state.model, model, task.rows), run.status
+        return _aligned(run.state.model, model, task.rows), run.outcome
 
     return jax.vmap(refit)(keys)
 
@@ -156,7 +159,7 @@ def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
     some = rows.thinned(_ALIGNMENT_ROWS)
 
     def shares(mixture: Mixture) -> list[Array]:
-        scores = all_scores(careful_kernels(mixture.weights, mixture.groups), some.values)
+        scores = all_scores(careful_kernels(mixture), some.values)
         return split(
             jnp.sqrt(jnp.nan_to_num(normalise(scores, some.dense_weights())[0])), mixture.groups
         )
@@ -175,4 +178,4 @@ def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
         order = matches[jnp.argsort(places)]
         weights.append(own[order])
         groups.append(take(group, order))
-    return model.rebuilt(jnp.concatenate(weights), groups)
+    return rebuilt(model, jnp.concatenate(weights), groups)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from blockem_jax.data.arrays import as_numbers, float_type, to_device
+from blockem_jax.data.preparation.checking import refuse_model, refuse_rounded_clusters
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import map_rows
 from blockem_jax.families.base import Family
@@ -18,9 +19,8 @@ from blockem_jax.families.gaussian.full import Gaussian
 from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.product import Product
 from blockem_jax.families.stacks import normalise
-from blockem_jax.models.checking import refuse_model, refuse_rounded_clusters
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import all_scores, pass_width, with_kernels
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.passes import all_scores, pass_width, with_kernels
 from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
@@ -102,7 +102,7 @@ def _imputed(model: Mixture, rows: Rows) -> PyTree:
 
         return map_rows(body, rows, pass_width(kernels, [model.n_components]))
 
-    return with_kernels(model.weights, model.groups, rows, run)
+    return with_kernels(model, rows, run)
 
 
 def _filled(family: Family, kernel: Any, values: PyTree, shares: Scores) -> PyTree:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from blockem_jax.families.composite import Composite
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.model import Mixture
 
 _SETTINGS = ("prior", "frozen", "min_variance", "ridge", "optimiser_state")
 

@@ -16,6 +16,7 @@ from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.streams import Chunk
@@ -28,20 +29,21 @@ from blockem_jax.fitting.ranking import Marks
 from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.starts import Starter
-from blockem_jax.fitting.status import ConvergenceWarning, Status, warn_caller
 from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
 from blockem_jax.numerics.elementary import weighted
 from blockem_jax.numerics.programs import program
+from blockem_jax.solvers.status import ConvergenceWarning, Status, warn_caller
 
 Criterion = Literal["bic", "aic", "icl", "held_out"]
 # Every K up to this shares one compilation; beyond it, each doubling does.
 _FIRST_WIDTH = 16
 
 
+@saveable
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sweep:
     """One fit for each family and K. `pandas.DataFrame(sweep.table)` makes a dataframe of it."""
@@ -155,7 +157,9 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]
     for size in sizes:
         limit = max(_FIRST_WIDTH, 1 << (size - 1).bit_length())
         # A prior on a shared parameter is divided among the components, padding and all.
-        width = size if group.ties and group.has_prior else max(n for n in sizes if n <= limit)
+        width = (
+            size if group.ties and group.traits.has_prior else max(n for n in sizes if n <= limit)
+        )
         if width not in made:
             made[width] = replace(widest, template=take(widest.template, slice(width)))
         yield made[width].with_live(size), size
@@ -183,7 +187,7 @@ def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> d
 @program
 def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
     """The log-likelihood, and how far below it that of the likeliest labels lies."""
-    kernels = careful_kernels(model.weights, model.groups)
+    kernels = careful_kernels(model)
 
     def body(tile: Tile) -> TileOutput:
         scores = all_scores(kernels, tile.values, tile.labels)

@@ -1,29 +1,28 @@
 """What the built-in families over a table of numbers share."""
 
 import abc
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from blockem_jax.data.arrays import as_parameter, float_type, to_device
-from blockem_jax.families.base import Evidence, Family
-from blockem_jax.families.kernel import PerComponent
+from blockem_jax.families.base import Traits, column_label
+from blockem_jax.families.protocols import Checked, ExactGain, FromFewRows
 
 
-class TableFamily(Family):
+class TableFamily(ExactGain, Checked, FromFewRows):
     # The parameter whose shape gives the columns, and the names of its axes after the first.
     main: ClassVar[str]
     axes: ClassVar[tuple[str, ...]] = ("columns",)
+    support: ClassVar[str]  # what its cells may hold, in words
 
     @property
     @abc.abstractmethod
     def parameter_counts(self) -> dict[str, int]: ...
-
-    @property
-    def stack_shape(self) -> tuple[int, ...]:
-        return getattr(self, self.main).shape[: -len(self.axes)]
 
     @property
     def dim(self) -> int:
@@ -38,11 +37,14 @@ class TableFamily(Family):
         return True
 
     @property
-    def has_statistics(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(has_statistics=True)
 
-    def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
-        return self.q_gain(candidate, evidence)[0]  # Q matters only up to a constant
+    def label(self, column: int) -> Hashable:
+        return column_label(self, column)
+
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
+        return self.label(column), f"{type(self).__name__} takes {self.support}"
 
     def check_shapes(self, values: PyTree) -> None:
         shape = getattr(self, self.main).shape

@@ -1,126 +1,100 @@
 """Families made of other families."""
 
 import abc
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from blockem_jax.families.base import Evidence, Family, Faults, Gain, Mask
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.families import constraints, protocols
+from blockem_jax.families.base import Evidence, Family, Gain, Traits
 from blockem_jax.families.kernel import PerComponent
-from blockem_jax.numerics.control import replace, take
+from blockem_jax.families.protocols import (
+    Checked,
+    ExactGain,
+    Floored,
+    FromFewRows,
+    HasParts,
+    Rounded,
+    Tiled,
+)
+from blockem_jax.numerics.control import take
+
+T = TypeVar("T")
 
 
-class Composite(Family):
+class Composite(HasParts, Tiled, ExactGain, Floored, Rounded, Checked, FromFewRows):
     """Q is the sum of the parts' own. Statistics and surveys are tuples, with one for each part."""
 
-    parts: tuple[Family, ...]
-
-    @property
     @abc.abstractmethod
-    def part_names(self) -> Sequence[str]: ...
-
-    @abc.abstractmethod
-    def _evidence(self, number: int, evidence: Evidence) -> Evidence:
-        """What part `number` gets."""
-
-    @property
-    def stacks(self) -> Sequence[Family]:
-        """The parts, each with a single leading axis."""
-        return self.parts
-
-    def _from_stacks(self, stacks: Sequence[Family]) -> Self:
-        return replace(self, parts=tuple(stacks))
-
-    def _per_component(self, values: Array) -> Array:
-        """One total for each of this family's components, from a part's values."""
-        return jnp.sum(values.reshape(self.n_components, -1), axis=1, dtype=values.dtype)
+    def _evidence(self, evidence: Evidence) -> Iterable[Evidence]:
+        """What each part gets."""
 
     def _total(self, results: Sequence[PyTree]) -> PyTree:
-        return jax.tree.map(lambda *leaves: sum(map(self._per_component, leaves)), *results)
+        """One total for each of this family's components, from each part's values."""
 
-    def _each(self, function: Callable[..., Any], *others: Sequence[Any]) -> list[Any]:
+        def of_part(values: Array) -> Array:
+            return jnp.sum(values.reshape(self.n_components, -1), axis=1, dtype=values.dtype)
+
+        return jax.tree.map(lambda *leaves: sum(map(of_part, leaves)), *results)
+
+    def _each(self, function: Callable[..., T], *others: Iterable[object]) -> list[T]:
         return [function(*entry) for entry in zip(self.stacks, *others, strict=True)]
-
-    def _shared_out(self, evidence: Evidence) -> list[Evidence]:
-        return [self._evidence(number, evidence) for number in range(len(self.parts))]
 
     def log_prob(self, row: PyTree) -> Float[Array, ""]:
         return take(self, None).scores(take(row, None))[0, 0]
 
     def m_step(self, evidence: Evidence) -> Self:
-        return self._from_stacks(self._each(lambda a, b: a.updated(b), self._shared_out(evidence)))
-
-    def updated(self, evidence: Evidence) -> Self:
-        return self.m_step(evidence)
+        return self.from_stacks(self._each(constraints.updated, self._evidence(evidence)))
 
     def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
-        def own(old: Family, new: Family, seen: Evidence) -> PerComponent:
-            return jnp.where(seen.counts > 0, old.q(new, seen), 0)
-
-        return self._total(self._each(own, candidate.stacks, self._shared_out(evidence)))
+        return self._total(self._each(constraints.q, candidate.stacks, self._evidence(evidence)))
 
     def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:
-        return self._total(
-            self._each(lambda a, b, c: a.gain(b, c), candidate.stacks, self._shared_out(evidence))
-        )
+        return self._total(self._each(constraints.gain, candidate.stacks, self._evidence(evidence)))
 
     def log_prior(self) -> PerComponent:
-        return self._total([stack.log_prior() for stack in self.stacks if stack.has_prior])
+        return self._total([stack.log_prior() for stack in self.stacks if stack.traits.has_prior])
 
-    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
-        pairs = zip(self.parts, new.parts, strict=True)
-        return replace(self, parts=tuple(old.overlaid(part, taken) for old, part in pairs))
+    def for_unseen_rows(self, fallback: Self, share: PerComponent) -> Self:
+        shares = [constraints.for_each_inner(share, stack) for stack in self.stacks]
+        return self.from_stacks(self._each(protocols.for_unseen_rows, fallback.stacks, shares))
 
-    def hedged(self, fallback: Self, share: PerComponent) -> Self:
-        def own(stack: Family, other: Family) -> Family:
-            return stack.hedged(other, jnp.repeat(share, stack.n_components // len(share)))
-
-        return self._from_stacks(self._each(own, fallback.stacks))
-
-    def freezing(self, names: Collection[str], mask: PerComponent) -> Self:
-        def own(part: Family, prefix: str) -> Family:
-            return part.freezing([n[len(prefix) :] for n in names if n.startswith(prefix)], mask)
-
-        pairs = zip(self.parts, self.part_names, strict=True)
-        return replace(self, parts=tuple(own(part, f"{name}.") for part, name in pairs))
-
-    def coarseness(self, survey: PyTree) -> PerComponent:
+    def score_rounding(self, survey: PyTree) -> PerComponent:
         def own(stack: Family, survey: PyTree) -> PerComponent:
-            return jnp.broadcast_to(stack.coarseness(survey), stack.n_components)
+            return jnp.broadcast_to(protocols.score_rounding(stack, survey), stack.n_components)
 
         return self._total(self._each(own, survey))
 
     def project(self, survey: PyTree) -> Self:
-        return self._from_stacks(self._each(lambda a, b: a.overlaid(a.project(b)), survey))
+        return self.from_stacks(self._each(protocols.project, survey))
 
     def moved(self, change: Self, survey: PyTree) -> Self:
-        return self._from_stacks(self._each(lambda a, b, c: a.moved(b, c), change.stacks, survey))
+        return self.from_stacks(self._each(lambda a, b, c: a.moved(b, c), change.stacks, survey))
 
     def whiten(self, change: Self, survey: PyTree) -> PyTree:
         return self._each(lambda a, b, c: a.whiten(b, c), change.stacks, survey)
 
-    def soften(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
-        return tuple(self._each(lambda a, b: a.soften(b, row_weight), statistics))
+    def with_pseudo_row(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
+        return tuple(
+            self._each(protocols.with_pseudo_row, statistics, [row_weight] * len(self.parts))
+        )
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
-        found = self._each(lambda a, b: a.floored_directions(b), self._shared_out(evidence))
-        return self._total([own for own, _ in found]), sum(
-            (whole for _, whole in found), jnp.int32(0)
+        own, whole = zip(
+            *self._each(protocols.floored_directions, self._evidence(evidence)), strict=True
         )
+        return self._total(own), sum(whole, jnp.int32(0))
 
     def faults(self) -> Faults:
         return {
             f"In {name!r}: ".replace("{", "{{").replace("}", "}}") + message: where
             for name, stack in zip(self.part_names, self.stacks, strict=True)
-            for message, where in stack.faults().items()
+            for message, where in constraints.faults(stack).items()
         }
-
-    def count_free(self, live: Mask) -> Int[Array, ""]:
-        counts = (s.count_free(jnp.repeat(live, s.n_components // len(live))) for s in self.stacks)
-        return sum(counts, jnp.int32(0))
 
     @property
     def parameter_counts(self) -> dict[str, int]:
@@ -131,28 +105,21 @@ class Composite(Family):
         }
 
     @property
-    def cost(self) -> int:
-        return sum(stack.cost * stack.n_components for stack in self.stacks) // self.n_components
-
-    @property
-    def least_rows(self) -> int:
-        return max(part.least_rows for part in self.parts)
+    def traits(self) -> Traits:
+        parts = [stack.traits for stack in self.stacks]
+        work = sum(own.cost * s.n_components for own, s in zip(parts, self.stacks, strict=True))
+        return Traits(
+            has_statistics=all(part.has_statistics for part in parts),
+            has_prior=any(part.has_prior for part in parts),
+            cost=work // self.n_components,
+            least_rows=max(part.least_rows for part in parts),
+            ascends=all(part.ascends for part in parts),
+            looks_at_values=any(part.looks_at_values for part in parts),
+        )
 
     @property
     def extrapolates(self) -> bool:
         return all(part.extrapolates for part in self.parts)
-
-    @property
-    def has_statistics(self) -> bool:
-        return all(part.has_statistics for part in self.parts)
-
-    @property
-    def has_prior(self) -> bool:
-        return any(part.has_prior for part in self.parts)
-
-    @property
-    def ascends(self) -> bool:
-        return all(part.ascends for part in self.parts)
 
     @property
     def ties(self) -> tuple[str, ...]:

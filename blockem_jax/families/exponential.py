@@ -1,13 +1,14 @@
 """Exponential families over independent columns, on the fused pass."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.families import protocols
 from blockem_jax.families.base import Evidence, Points
 from blockem_jax.families.builtin import TableFamily
 from blockem_jax.families.kernel import (
@@ -19,6 +20,7 @@ from blockem_jax.families.kernel import (
     Scores,
     with_log_weights,
 )
+from blockem_jax.families.protocols import Tiled
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.products import join
@@ -28,8 +30,10 @@ Terms = list[Float[Array, "... tile"]]
 Totals = Float[Array, "components terms dim"]
 
 
-class ExponentialFamily(TableFamily):
+class ExponentialFamily(TableFamily, Tiled):
     """A cell's log density is the sum of `natural` times `terms`, plus a term of its own."""
+
+    can_cancel: ClassVar[bool] = False  # whether it has a `magnitude`
 
     @abc.abstractmethod
     def terms(self, cells: PyTree) -> tuple[Terms, Float[Array, "dim tile"] | float]:
@@ -39,7 +43,7 @@ class ExponentialFamily(TableFamily):
     def natural(self) -> Totals: ...
 
     def magnitude(self, survey: PyTree) -> ByColumn | None:
-        """The size of the products that cancel in a score; None if they never do."""
+        """The size of the products that cancel in a score; None if it is not known."""
         return None
 
     def _by_cell(self, values: PyTree, function: Any) -> tuple[Any, Array, Array]:
@@ -94,13 +98,10 @@ class ExponentialFamily(TableFamily):
             family=self,
         )
 
-    def _cancels(self) -> bool:
-        return type(self).magnitude is not ExponentialFamily.magnitude
-
     def kernel(self, log_weights: PerComponent) -> Kernel:
         linear = self._linear(log_weights, None)
         return (
-            CarefulTermKernel(RowKernel(self, log_weights), linear) if self._cancels() else linear
+            CarefulTermKernel(RowKernel(self, log_weights), linear) if self.can_cancel else linear
         )
 
     def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
@@ -119,10 +120,10 @@ class ExponentialFamily(TableFamily):
         ones = jnp.ones(len(centres), rows.dtype)
         unused: Any = None
         return self.m_step(
-            Evidence(ones, self.from_totals(totals), self.survey(rows), unused, ones[0])
+            Evidence(ones, self.from_totals(totals), protocols.survey(self, rows), unused, ones[0])
         )
 
-    def soften(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
+    def with_pseudo_row(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
         overall = jnp.sum(statistics, axis=0)
         return statistics + row_weight * safe_divide(overall, self.exposure(overall))[None]
 

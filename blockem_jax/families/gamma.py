@@ -8,11 +8,15 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
-from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
+from blockem_jax.families import constraints
+from blockem_jax.families.base import Columns, Evidence, Gain, ones_for
 from blockem_jax.families.builtin import can_be_squared, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, RowKernel
+from blockem_jax.families.protocols import Floored, Rounded
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.elementary import SUM_ERROR, epsilon, grown, log_gap, safe_divide
 from blockem_jax.numerics.merging import Statistics, merge_stacked
@@ -51,16 +55,30 @@ class Dispersion(Statistics):
         return jnp.maximum(safe_divide(self.gap, self.count), self.least_gap)
 
 
-class Gamma(ExponentialFamily):
+class _AboutTheMean(RowKernel):
+    """Turns sums about each component's own mean into statistics that can be merged."""
+
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, Dispersion]:
+        count, total, offset, raw = (sums[1][:, n] for n in range(4))
+        shift, old = safe_divide(offset, count), self.components.mean
+        mean = jnp.where(shift > -old / 2, old + shift, safe_divide(total, count))
+        count = jnp.where(mean > 0, count, 0)
+        gap = raw - _gap(count, mean, old)
+        return sums[0], Dispersion(count, mean, jnp.maximum(gap, SUM_ERROR * epsilon(gap) * raw))
+
+
+@saveable
+class Gamma(ExponentialFamily, Floored, Rounded):
     """Independent positive columns, with `shape` and `rate` of shape (components, columns)."""
 
     shape: ByColumn
     rate: ByColumn
     main: ClassVar[str] = "shape"
     support: ClassVar[str] = "numbers above 0"
+    can_cancel: ClassVar[bool] = True
 
     def __init__(
-        self, shape: Any, rate: Any, *, missing: bool = False, columns: Any = None
+        self, shape: Any, rate: Any, *, missing: bool = False, columns: Columns = None
     ) -> None:
         self.shape, self.rate = read_alike(shape=shape, rate=rate)
         self._configure(None, missing, columns)
@@ -106,7 +124,7 @@ class Gamma(ExponentialFamily):
         return stirling(self.shape) - self.shape * log_gap(cells, self.mean) - jnp.log(cells)
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
-        return RowKernel(self, log_weights)
+        return _AboutTheMean(self, log_weights)
 
     def sufficient(self, row: Array) -> Array:
         def about_mean(cells: Array) -> Array:
@@ -116,15 +134,7 @@ class Gamma(ExponentialFamily):
         terms, real, _ = self._by_cell(row, about_mean)
         return jnp.where(real[None], terms, 0)
 
-    def statistics_from(self, sums: Array) -> Dispersion:
-        count, total, offset, raw = (sums[:, n] for n in range(4))
-        shift = safe_divide(offset, count)
-        mean = jnp.where(shift > -self.mean / 2, self.mean + shift, safe_divide(total, count))
-        count = jnp.where(mean > 0, count, 0)
-        gap = raw - _gap(count, mean, self.mean)
-        return Dispersion(count, mean, jnp.maximum(gap, SUM_ERROR * epsilon(gap) * raw))
-
-    def coarseness(self, survey: PyTree) -> PerComponent:
+    def score_rounding(self, survey: PyTree) -> PerComponent:
         eps = epsilon(self.shape)
         return eps * jnp.sum(4 * eps * self.shape + 8 + jnp.abs(jnp.log(self.mean)), axis=1)
 
@@ -135,7 +145,7 @@ class Gamma(ExponentialFamily):
         if "rate" in (self.frozen or {}):
             at_rate = inverse_digamma(jnp.log(self.rate * mean) - seen.mean_gap)
             shape = choose((self.frozen or {})["rate"] > 0, at_rate, shape)
-        shape = self.unless_frozen("shape", shape)
+        shape = constraints.unless_frozen(self, "shape", shape)
         shape, rate = choose(seen.count > 0, (shape, shape / mean), (self.shape, self.rate))
         return replace(self, shape=shape, rate=rate)
 
@@ -157,7 +167,7 @@ class Gamma(ExponentialFamily):
 
         return count(evidence.statistics), count(merge_stacked(evidence.statistics))
 
-    def soften(self, statistics: Dispersion, row_weight: Float[Array, ""]) -> Dispersion:
+    def with_pseudo_row(self, statistics: Dispersion, row_weight: Float[Array, ""]) -> Dispersion:
         pooled = safe_divide(jnp.sum(statistics.gap, axis=0), jnp.sum(statistics.count, axis=0))
         return replace(statistics, gap=statistics.gap + row_weight * take(pooled, None))
 

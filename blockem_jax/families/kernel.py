@@ -136,13 +136,14 @@ class RowKernel(Kernel):
         return self.log_weights[:, None] + densities.astype(self.log_weights.dtype)
 
     def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
+        sufficient = type(self.components).sufficient
         totals = jax.tree.map(
             lambda leaf: product(
                 "kt,kt...->k...", responsibilities, leaf.astype(responsibilities.dtype)
             ),
-            self._each(type(self.components).sufficient, features),
+            sufficient and self._each(sufficient, features),
         )
         return jnp.sum(responsibilities, axis=1), totals
 
     def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
-        return sums[0], self.components.statistics_from(sums[1])
+        return sums

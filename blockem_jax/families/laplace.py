@@ -9,11 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
 from blockem_jax.data.rows import Data, Rows
-from blockem_jax.families.base import Evidence, Faults, Gain, Points, ones_for
+from blockem_jax.families import constraints
+from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
+from blockem_jax.families.protocols import Floored, Rounded
 from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
@@ -21,7 +25,8 @@ from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
 from blockem_jax.numerics.products import product, sum_over_tile
 
 
-class Laplace(TableFamily):
+@saveable
+class Laplace(TableFamily, Floored, Rounded):
     """Independent columns with a `location` and a `scale`, each of shape (components, columns)."""
 
     location: ByColumn
@@ -30,7 +35,7 @@ class Laplace(TableFamily):
     support: ClassVar[str] = "numbers small enough to square"
 
     def __init__(
-        self, location: Any, scale: Any, *, missing: bool = False, columns: Any = None
+        self, location: Any, scale: Any, *, missing: bool = False, columns: Columns = None
     ) -> None:
         self.location, self.scale = read_alike(location=location, scale=scale)
         self._configure(None, missing, columns)
@@ -45,12 +50,8 @@ class Laplace(TableFamily):
         return {"location": self.dim, "scale": self.dim}
 
     @property
-    def cost(self) -> int:
-        return 10 * self.dim
-
-    @property
-    def has_statistics(self) -> bool:
-        return False
+    def traits(self) -> Traits:
+        return super().traits._replace(has_statistics=False, cost=10 * self.dim)
 
     def sufficient(self, row: Array) -> tuple[Array, Array]:
         """Whether each cell is there, and its distance from the current location."""
@@ -120,7 +121,7 @@ class Laplace(TableFamily):
                 "Use StudentT."
             )
         count, distance = evidence.statistics
-        location = self.unless_frozen("location", self._median(evidence))
+        location = constraints.unless_frozen(self, "location", self._median(evidence))
         fall = self._closer_by(location, evidence)
         moved = replace(self, location=jnp.where(fall > 0, location, self.location))
         # The fall may cancel the whole distance, and leave only its rounding.
@@ -149,7 +150,7 @@ class Laplace(TableFamily):
     def survey(self, rows: Data | None) -> Survey | None:
         return None if rows is None else Survey.of_rows(rows, full=False)
 
-    def coarseness(self, survey: PyTree) -> PerComponent:
+    def score_rounding(self, survey: PyTree) -> PerComponent:
         return epsilon(self.scale) * jnp.sum(2 + jnp.abs(jnp.log(self.scale)), axis=1)
 
     def project(self, survey: Survey) -> Self:
@@ -188,7 +189,7 @@ class Laplace(TableFamily):
         scale = jnp.broadcast_to(jnp.sqrt(variance / 2), centres.shape)
         return replace(self, location=centres, scale=scale).project(Survey.of_rows(rows, False))
 
-    def soften(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
+    def with_pseudo_row(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
         count, distance = statistics
         pooled = safe_divide(jnp.sum(distance, axis=0), jnp.sum(count, axis=0))
         return count, distance + row_weight * pooled[None]

@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from blockem_jax.data.arrays import owned
 from blockem_jax.data.options import as_count
 from blockem_jax.data.tables import read_arrays
-from blockem_jax.families.base import Evidence, Family, Mask, numbers_by_field
+from blockem_jax.families.base import Evidence, Traits, numbers_by_field
 from blockem_jax.families.kernel import PerComponent, Scores
+from blockem_jax.families.protocols import Checked, FromFewRows
 from blockem_jax.numerics.control import choose, lane_max, pad_axes, replace, take
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 
@@ -30,7 +31,7 @@ class _Climb(NamedTuple):
     steps_left: Int[Array, " components"]
 
 
-class Learned(Family):
+class Learned(Checked, FromFewRows):
     """A family made of your own modules, each of which needs only `log_prob(row)`.
 
         Learned([MyDensity(key) for key in keys], optax.adam(0.01), steps=5)
@@ -92,7 +93,7 @@ class Learned(Family):
         return density
 
     @property
-    def has_prior(self) -> bool:
+    def _has_prior(self) -> bool:
         return hasattr(self.skeleton, "log_prior")
 
     def log_prior(self) -> PerComponent:
@@ -121,7 +122,7 @@ class Learned(Family):
             return choose(jnp.any(shares > 0, axis=1), totals, jax.tree.map(jnp.zeros_like, totals))
 
         totals = evidence.fold(of_tile)
-        if self.has_prior:
+        if self._has_prior:
             totals = jax.tree.map(jnp.add, totals, with_gradient(Learned.log_prior))
         rows = jnp.maximum(evidence.counts, evidence.row_weight)
         loss, gradient = jax.tree.map(lambda leaf: -leaf / pad_axes(rows, leaf), totals)
@@ -166,7 +167,7 @@ class Learned(Family):
             tries, now = carried
             return (tries < self.steps + _MOST_RETREATS) & lane_max(jnp.any(now.steps_left > 0))
 
-        steps = jnp.where(evidence.suffices | self.has_prior, jnp.int32(self.steps), 0)
+        steps = jnp.where(evidence.suffices | self._has_prior, jnp.int32(self.steps), 0)
         first = _Climb(self.parameters, self.optimiser_state, loss, gradient, 0 * loss + 1, steps)
         _, last = jax.lax.while_loop(unfinished, attempt, (jnp.int32(0), first))
         # A state that led nowhere would do so in every later round, and pass for convergence.
@@ -190,14 +191,11 @@ class Learned(Family):
         useful = -usual[2] > jnp.minimum(-fresh[2], epsilon(now.loss) * (1 + jnp.abs(now.loss)))
         return choose(useful & jnp.isfinite(usual[2]), usual, fresh)
 
-    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+    def for_unseen_rows(self, fallback: Self, share: PerComponent) -> Self:
         """L-BFGS would take the difference between two blocks' gradients for curvature."""
         if self.optimiser is not None:
             return self
         return replace(self, optimiser_state=self._fresh_state(self.parameters))
-
-    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
-        return new if taken is True else choose(jnp.asarray(taken), new, self)
 
     def whiten(self, change: Self, survey: PyTree) -> PyTree:
         return change.parameters
@@ -210,8 +208,10 @@ class Learned(Family):
         return numbers_by_field(self.parameters, self.n_components)
 
     @property
-    def cost(self) -> int:
-        return super().cost * 3 * (self.steps + 1)
+    def traits(self) -> Traits:
+        own = super().traits
+        cost = own.cost * 3 * (self.steps + 1)
+        return own._replace(has_prior=self._has_prior, cost=cost, keeps_frozen=True)
 
     def read(self, data: Any, name: str) -> PyTree:
         if not isinstance(data, dict | tuple):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from blockem_jax.data.arrays import as_parameter, broadcast_parameter, owned
+from blockem_jax.data.registry import saveable
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
 
@@ -44,6 +45,7 @@ class Prior(eqx.Module):
         }
 
 
+@saveable
 class Dirichlet(Prior):
     """For mixture weights, `Categorical` and `Multinomial`. A concentration of 1 is flat."""
 
@@ -51,6 +53,7 @@ class Dirichlet(Prior):
     least: ClassVar = {"concentration": 1}
 
 
+@saveable
 class Beta(Prior):
     """For `Bernoulli` and `Binomial`: a - 1 more successes, and b - 1 more failures."""
 
@@ -59,6 +62,7 @@ class Beta(Prior):
     least: ClassVar = {"a": 1, "b": 1}
 
 
+@saveable
 class GammaPrior(Prior):
     """For the rates of `Poisson` and `Exponential`."""
 
@@ -67,6 +71,7 @@ class GammaPrior(Prior):
     least: ClassVar = {"shape": 1, "rate": 0}
 
 
+@saveable
 class NormalInverseGamma(Prior):
     """variance ~ InverseGamma(shape, scale), and mean ~ Normal(mean, variance / strength).
 
@@ -80,6 +85,7 @@ class NormalInverseGamma(Prior):
     least: ClassVar = {"strength": 0, "shape": 0, "scale": 0}
 
 
+@saveable
 class NormalInverseWishart(Prior):
     """covariance ~ InverseWishart(df, scale), and mean ~ Normal(mean, covariance / strength).
 

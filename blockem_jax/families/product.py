@@ -1,24 +1,30 @@
 """Products of families over the columns of a mixed table."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data import misreads, tables
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
+from blockem_jax.families import protocols
 from blockem_jax.families.base import Evidence, Family, Points, Recipe
 from blockem_jax.families.composite import Composite
 from blockem_jax.families.discrete.categorical import Categorical
 from blockem_jax.families.gaussian.full import Gaussian
-from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.product_kernel import ProductKernel
+from blockem_jax.families.stacks import fast_kernels
 
 
+@saveable
 class Product(Composite):
     """Parts of a row that are independent, given its component: latent class analysis.
 
@@ -59,11 +65,7 @@ class Product(Composite):
         )
 
     def covering(self, other: Self) -> Self:
-        return self._from_stacks(self._each(lambda a, b: a.covering(b), other.parts))
-
-    @property
-    def looks_at_values(self) -> bool:
-        return any(part.looks_at_values for part in self.parts)
+        return self.from_stacks(self._each(protocols.covering, other.parts))
 
     @property
     def part_names(self) -> list[str]:
@@ -72,7 +74,7 @@ class Product(Composite):
     def read(self, data: Any, name: str) -> PyTree:
         data = tables.as_table(data) or data
         return {
-            _label(key): part.read(_pick(data, key, name), f"{name}[{_label(key)!r}]")
+            _label(key): protocols.read(part, _pick(data, key, name), f"{name}[{_label(key)!r}]")
             for key, part in zip(self.keys, self.parts, strict=True)
         }
 
@@ -85,47 +87,46 @@ class Product(Composite):
     def _by_name(self, results: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.part_names, results, strict=True))
 
-    def _evidence(self, number: int, evidence: Evidence) -> Evidence:
-        name = self.part_names[number]
-        return evidence._replace(
-            statistics=evidence.statistics[number],
-            survey=evidence.survey[number],
-            fold=lambda body: evidence.fold(lambda values, shares: body(values[name], shares)),
-        )
+    def _evidence(self, evidence: Evidence) -> Iterator[Evidence]:
+        def fold(name: str, body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
+            return evidence.fold(lambda values, shares: body(values[name], shares))
+
+        for name, own, survey in zip(
+            self.part_names, evidence.statistics, evidence.survey, strict=True
+        ):
+            yield evidence._replace(statistics=own, survey=survey, fold=partial(fold, name))
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
         zeros = jnp.zeros_like(log_weights)
-        kernels = tuple(part.kernel(zeros) for part in self.parts)
+        kernels = tuple(protocols.kernel(part, zeros) for part in self.parts)
         return ProductKernel(kernels, log_weights, tuple(self.part_names))
 
     def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
-        zeros = jnp.zeros_like(log_weights)
-        fast = self._each(lambda part, own: part.fast_kernel(zeros, own), survey)
-        if not any(fast):
-            return None
-        kernels = tuple(self._each(lambda part, own: own or part.kernel(zeros), fast))
-        return ProductKernel(kernels, log_weights, tuple(self.part_names))
+        kernels = fast_kernels([jnp.zeros_like(log_weights)] * len(self.parts), self.parts, survey)
+        return (
+            ProductKernel(tuple(kernels), log_weights, tuple(self.part_names)) if kernels else None
+        )
 
     def survey(self, rows: Data | None) -> PyTree:
-        return tuple(self._each(lambda part, own: part.survey(own), self._rows(rows)))
+        return tuple(self._each(protocols.survey, self._rows(rows)))
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
         keys = list(jax.random.split(key, len(self.parts)))
         return self._by_name(self._each(lambda part, own: part.sample(own, labels), keys))
 
     def informative(self, values: PyTree) -> PyTree:
-        return self._by_name(self._each(lambda a, b: a.informative(b), self._columns(values)))
+        return self._by_name(self._each(protocols.informative, self._columns(values)))
 
     def accepts(self, values: PyTree) -> PyTree:
-        return self._by_name(self._each(lambda a, b: a.accepts(b), self._columns(values)))
+        return self._by_name(self._each(protocols.accepts, self._columns(values)))
 
-    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
-        return self.parts[self.part_names.index(path[0].key)].explain(path[1:], column)
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
+        return protocols.explain(self.parts[self.part_names.index(path[0].key)], path[1:], column)
 
     def check_shapes(self, values: PyTree) -> None:
         for name, part, own in zip(self.part_names, self.parts, self._columns(values), strict=True):
             try:
-                part.check_shapes(own)
+                protocols.check_shapes(part, own)
             except ValueError as error:
                 raise ValueError(f"In {name!r}: {error}") from None
         sizes = self._by_name([part.n_components for part in self.parts])
@@ -133,10 +134,12 @@ class Product(Composite):
             raise ValueError(f"Every part needs the same number of components, not {sizes}.")
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
-        self._each(lambda part, own: part.refuse_rounding(own, dtype), self._columns(given))
+        self._each(
+            lambda part, own: protocols.refuse_rounding(part, own, dtype), self._columns(given)
+        )
 
     def _points(self, values: PyTree) -> list[Points]:
-        return self._each(lambda part, own: part.points(own), self._columns(values))
+        return self._each(protocols.points, self._columns(values))
 
     def points(self, values: PyTree) -> Points:
         return jnp.concatenate(self._points(values), axis=1)
@@ -144,7 +147,7 @@ class Product(Composite):
     def around(self, centres: Points, rows: Rows) -> Self:
         widths = [own.shape[1] for own in jax.eval_shape(self._points, rows.values)]
         own = jnp.split(centres, np.cumsum(widths)[:-1], axis=1)
-        return self._from_stacks(self._each(lambda a, b, c: a.around(b, c), own, self._rows(rows)))
+        return self.from_stacks(self._each(lambda a, b, c: a.around(b, c), own, self._rows(rows)))
 
 
 def template_for(family: Any, data: Any, size: int, options: dict[str, Any]) -> Family:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from blockem_jax.families.kernel import Kernel, LinearKernel, PerComponent, Scores
-from blockem_jax.numerics.products import inner_products, join, product
+from blockem_jax.numerics.products import inner_products, join, linear_scores
 
 Features = tuple[Array | None, list[PyTree]]
 
@@ -50,7 +50,7 @@ class ProductKernel(Kernel):
         scores = [kernel.scores(own) for kernel, own in zip(self._others, others, strict=True)]
         if joined is not None:
             natural = jnp.concatenate([kernel.natural for kernel in self._linear], axis=1)
-            scores.append(product("kf,ft->kt", natural, joined))
+            scores.append(linear_scores(natural, joined))
         return sum(scores, self.log_weights[:, None])
 
     def sums(self, features: Features, responsibilities: Scores) -> PyTree:

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
-from blockem_jax.families.base import Evidence, Faults, Gain, ones_for
+from blockem_jax.families.base import Columns, Evidence, Gain, Traits, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
 from blockem_jax.families.kernel import ByColumn, PerComponent
 from blockem_jax.families.priors import GammaPrior, require_prior
+from blockem_jax.families.protocols import Floored
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import grown, safe_divide, safe_log, weighted
@@ -24,7 +27,7 @@ class _Rates(ExponentialFamily):
     main: ClassVar[str] = "rate"
 
     def __init__(
-        self, rate: Any, *, prior: Any = None, missing: bool = False, columns: Any = None
+        self, rate: Any, *, prior: Any = None, missing: bool = False, columns: Columns = None
     ) -> None:
         (self.rate,) = read_alike(rate=rate)
         if prior is not None:
@@ -42,8 +45,8 @@ class _Rates(ExponentialFamily):
         return {"rate": self.dim}
 
     @property
-    def least_rows(self) -> int:
-        return 1
+    def traits(self) -> Traits:
+        return super().traits._replace(least_rows=1)
 
     @abc.abstractmethod
     def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
@@ -71,10 +74,12 @@ class _Rates(ExponentialFamily):
         return replace(self, rate=jnp.where(self.rate > 0, grown(self.rate, change.rate), 0))
 
 
+@saveable
 class Poisson(_Rates):
     """Independent counts, with a `rate` of shape (components, columns). Takes a `GammaPrior`."""
 
     support: ClassVar[str] = "whole numbers from 0 up"
+    can_cancel: ClassVar[bool] = True
 
     def supports(self, values: Array) -> Array:
         return is_count(values) & can_be_squared(values)
@@ -94,7 +99,7 @@ class Poisson(_Rates):
     def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
         return evidence.statistics[:, 1], evidence.statistics[:, 0]
 
-    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+    def for_unseen_rows(self, fallback: Self, share: PerComponent) -> Self:
         return replace(self, rate=self.rate + share[..., None] * (fallback.rate - self.rate))
 
     def whiten(self, change: Self, survey: PyTree) -> ByColumn:
@@ -105,10 +110,11 @@ class Poisson(_Rates):
 
     def faults(self) -> Faults:
         message = "The rate of component {index} is negative. Make every rate 0 or more."
-        return super().faults() | {message: self.rate < 0}
+        return {message: self.rate < 0}
 
 
-class Exponential(_Rates):
+@saveable
+class Exponential(_Rates, Floored):
     """Independent waiting times, with a `rate` of shape (components, columns).
 
     Takes a `GammaPrior`.
@@ -156,4 +162,4 @@ class Exponential(_Rates):
         return jax.random.exponential(key, rate.shape, rate.dtype) / rate
 
     def faults(self) -> Faults:
-        return super().faults() | not_positive("rate", self.rate)
+        return not_positive("rate", self.rate)

@@ -8,14 +8,18 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
-from blockem_jax.data.tables import Headed, Header, read_numbers, stacked
-from blockem_jax.families.base import Evidence, Faults, Gain, Points
+from blockem_jax.data.tables import Headed, Header, Names, read_numbers, stacked
+from blockem_jax.families import constraints
+from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import log_peak, pair_products, pairs, unpack, with_ones
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
+from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, replace, take
@@ -55,7 +59,8 @@ class Residuals(Statistics):
         return replace(self, moments=self.moments.scale(factor))
 
 
-class LinearRegression(TableFamily):
+@saveable
+class LinearRegression(TableFamily, Tiled, Floored, Rounded):
     """y ~ Normal(intercept + coefficients @ x, variance), with the predictors x taken as given.
 
     The data is a tuple `(x, y)`, or one table whose last column is y. `coefficients` has shape
@@ -77,7 +82,7 @@ class LinearRegression(TableFamily):
         *,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         if missing:
             raise ValueError(
@@ -121,12 +126,10 @@ class LinearRegression(TableFamily):
         return {"coefficients": self.dim, "intercept": 1, "variance": 1}
 
     @property
-    def cost(self) -> int:
-        return (self.dim + 2) * (self.dim + 3) // 4
-
-    @property
-    def least_rows(self) -> int:
-        return self.dim + 2
+    def traits(self) -> Traits:
+        return super().traits._replace(
+            cost=(self.dim + 2) * (self.dim + 3) // 4, least_rows=self.dim + 2
+        )
 
     def log_prob(self, row: Array) -> Float[Array, ""]:
         return take(self, None).scores(row[None])[0, 0]
@@ -182,9 +185,13 @@ class LinearRegression(TableFamily):
         )
         _, whitener = linalg.factor(gram + linalg.diagonal_matrix(jax.lax.stop_gradient(damping)))
         step = linalg.matvec(whitener.mT, linalg.matvec(whitener, scatter[:, dim, :dim]))
-        coefficients = self.unless_frozen("coefficients", self.coefficients + jnp.nan_to_num(step))
+        coefficients = constraints.unless_frozen(
+            self, "coefficients", self.coefficients + jnp.nan_to_num(step)
+        )
         turn = jnp.sum((coefficients - self.coefficients) * moments.mean[:, :dim], axis=1)
-        intercept = self.unless_frozen("intercept", self.intercept + (moments.mean[:, dim] - turn))
+        intercept = constraints.unless_frozen(
+            self, "intercept", self.intercept + (moments.mean[:, dim] - turn)
+        )
         line = replace(self, coefficients=coefficients, intercept=intercept)
         squares, fall = self._fall(line, moments)
         line = choose((fall >= 0) | evidence.smooth, line, self)
@@ -209,7 +216,7 @@ class LinearRegression(TableFamily):
     def _floor(self, survey: Survey) -> PerComponent:
         return jnp.maximum(2 * self._resolution(survey), 1e-15) ** 2
 
-    def coarseness(self, survey: Survey) -> PerComponent:
+    def score_rounding(self, survey: Survey) -> PerComponent:
         blur = self._resolution(survey) / jnp.sqrt(self.variance)
         return blur / 16 + blur**2
 
@@ -232,7 +239,7 @@ class LinearRegression(TableFamily):
         return choose(self.variance > 4 * self._floor(survey), moved, self)
 
     def faults(self) -> Faults:
-        return super().faults() | not_positive("variance", self.variance)
+        return not_positive("variance", self.variance)
 
     def supports(self, values: Array) -> Array:
         return can_be_squared(values)
@@ -254,13 +261,13 @@ class LinearRegression(TableFamily):
         variance = jnp.maximum(survey.reach[-1] ** 2 / 4, self._floor(survey))
         return replace(self, intercept=centres[:, -1], variance=variance)
 
-    def soften(self, statistics: Residuals, row_weight: Float[Array, ""]) -> Residuals:
+    def with_pseudo_row(self, statistics: Residuals, row_weight: Float[Array, ""]) -> Residuals:
         moments = statistics.moments
         extra = jnp.broadcast_to(row_weight * moments.pooled_variance, moments.mean.shape)
         return replace(statistics, moments=moments.widened(extra))
 
 
-def _joined(data: Any, columns: Any, name: str) -> Headed:
+def _joined(data: Any, columns: Names | None, name: str) -> Headed:
     if not (isinstance(data, tuple) and len(data) == 2):
         return read_numbers(data, columns, name)
     x = read_numbers(data[0], columns and columns[:-1], "x")

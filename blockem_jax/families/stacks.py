@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.families import protocols
 from blockem_jax.families.base import Family
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
-from blockem_jax.numerics.control import choose, held_constant
-from blockem_jax.numerics.elementary import safe_log
+from blockem_jax.numerics.control import choose, held_constant, pad_axes
 
 PerRow = Float[Array, " tile"]
 
@@ -21,15 +21,16 @@ def split(values: Array, groups: Sequence[Family]) -> list[Array]:
 
 
 def fast_kernels(
-    weights: Sequence[PerComponent], groups: Sequence[Family], surveys: Sequence[PyTree]
+    logs: Sequence[PerComponent], groups: Sequence[Family], surveys: Sequence[PyTree]
 ) -> list[Kernel]:
-    """The fastest kernel of each stack, or nothing if no stack has a fast one."""
-    logs = [safe_log(own) for own in weights]
+    """Each stack's fastest kernel with these log weights, or nothing if none has a fast one."""
     surveys = held_constant(surveys)  # a kernel's frame changes only its rounding
-    fast = [g.fast_kernel(*own) for g, *own in zip(groups, logs, surveys, strict=True)]
+    fast = [protocols.fast_kernel(*own) for own in zip(groups, logs, surveys, strict=True)]
     if not any(fast):
         return []
-    return [k or group.kernel(own) for k, group, own in zip(fast, groups, logs, strict=True)]
+    return [
+        k or protocols.kernel(group, own) for k, group, own in zip(fast, groups, logs, strict=True)
+    ]
 
 
 def all_features(kernels: Sequence[Kernel], values: PyTree) -> list[PyTree]:
@@ -57,6 +58,12 @@ def first_largest(scores: Scores) -> Int[Array, " tile"]:
     return jnp.min(jnp.where(is_peak, index, len(scores)), axis=0)
 
 
+def scaled_by_root(steps: PyTree, weights: PerComponent) -> PyTree:
+    """Whitened steps of components that have these shares of the rows, as steps of the whole."""
+    root = jnp.sqrt(weights)
+    return jax.tree.map(lambda leaf: pad_axes(root, leaf) * leaf.astype(root.dtype), steps)
+
+
 def reader(groups: Sequence[Family]) -> Family:
     """The stack that reads the data for all, which must agree on what its columns are."""
     for setting in ("columns", "categories"):
@@ -75,7 +82,7 @@ def accepts(groups: Sequence[Family], values: PyTree) -> PyTree:
         votes = jnp.stack(verdicts)
         return jnp.where(jnp.isnan(cells), votes.all(axis=0), votes.any(axis=0))
 
-    verdicts = [group.accepts(values) for group in groups]
+    verdicts = [protocols.accepts(group, values) for group in groups]
     return verdicts[0] if len(groups) == 1 else jax.tree.map(together, values, *verdicts)
 
 

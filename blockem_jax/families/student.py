@@ -9,13 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.arrays import broadcast_parameter
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
-from blockem_jax.families.base import Evidence, Faults, Gain, Mask, Points
+from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
-from blockem_jax.families.gaussian.full import Gaussian
+from blockem_jax.families.gaussian.full import Gaussian, require_memory
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import Matrices, log_peak
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
+from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace, take
@@ -33,7 +36,8 @@ class Scaled(NamedTuple):
     gap: PerComponent  # the sum of the expected u - 1 - log(u)
 
 
-class StudentT(TableFamily):
+@saveable
+class StudentT(TableFamily, Tiled, Floored, Rounded):
     """Heavy-tailed components with a `mean`, a `scale` matrix and learned degrees of freedom `df`.
 
     `min_variance`, `tied` and `prior` concern the mean and the scale, as in `Gaussian`.
@@ -57,7 +61,7 @@ class StudentT(TableFamily):
         tied: bool = False,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         if missing:
             raise ValueError("StudentT cannot marginalise missing values. Use Gaussian.")
@@ -77,10 +81,8 @@ class StudentT(TableFamily):
         frozen = self.frozen and {
             "covariance" if name == "scale" else name: mask for name, mask in self.frozen.items()
         }
-        core = object.__new__(Gaussian)
-        fields = {name: value for name, value in vars(self).items() if name not in ("scale", "df")}
-        vars(core).update(fields, covariance=self.scale, frozen=frozen, ridge=None)
-        return core
+        core = Gaussian(self.mean, self.scale, tied=self.tied, columns=self.columns)
+        return replace(core, min_variance=self.min_variance, prior=self.prior, frozen=frozen)
 
     def _with(self, core: Gaussian, df: PerComponent) -> Self:
         return replace(self, mean=core.mean, scale=core.covariance, df=df)
@@ -90,8 +92,8 @@ class StudentT(TableFamily):
         return {"mean": self.dim, "scale": self.dim * (self.dim + 1) // 2, "df": 1}
 
     @property
-    def least_rows(self) -> int:
-        return self.dim + 1
+    def traits(self) -> Traits:
+        return super().traits._replace(least_rows=self.dim + 1)
 
     @property
     def ties(self) -> tuple[str, ...]:
@@ -140,9 +142,6 @@ class StudentT(TableFamily):
     def log_prior(self) -> PerComponent:
         return self._core.log_prior()
 
-    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
-        return self._with(self._core.overlaid(new._core, taken), super().overlaid(new, taken).df)
-
     def whiten(self, change: Self, survey: Survey) -> PyTree:
         return self._core.whiten(change._core, survey), change.df / self.df / 2**0.5
 
@@ -165,7 +164,7 @@ class StudentT(TableFamily):
 
     def check_shapes(self, values: PyTree) -> None:
         super().check_shapes(values)
-        self._core.check_shapes(values)
+        require_memory(self.mean)
 
     def faults(self) -> Faults:
         return self._core.faults() | not_positive("df", self.df)
@@ -182,9 +181,11 @@ class StudentT(TableFamily):
     def around(self, centres: Points, rows: Rows) -> Self:
         return self._with(self._core.around(centres, rows), self.df)
 
-    def soften(self, statistics: Scaled, row_weight: Float[Array, ""]) -> Scaled:
+    def with_pseudo_row(self, statistics: Scaled, row_weight: Float[Array, ""]) -> Scaled:
         # A gap of 0 leaves the degrees of freedom alone until the components are in place.
-        return Scaled(self._core.soften(statistics.moments, row_weight), 0 * statistics.gap)
+        return Scaled(
+            self._core.with_pseudo_row(statistics.moments, row_weight), 0 * statistics.gap
+        )
 
 
 class StudentKernel(Kernel):

@@ -1,23 +1,29 @@
 """Components that are themselves mixtures."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
+from blockem_jax.data.sources.unrolled import merged_axes
+from blockem_jax.families import protocols
 from blockem_jax.families import stacks as stacking
 from blockem_jax.families.base import Evidence, Family
 from blockem_jax.families.composite import Composite
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.survey import Trials
-from blockem_jax.numerics.control import pad_axes, replace
+from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_log
 
 
+@saveable
 class Submixture(Composite):
     """K mixtures of J components each. `Mixture` makes one of any mixture given as a component.
 
@@ -49,31 +55,33 @@ class Submixture(Composite):
 
     @property
     def stacks(self) -> list[Family]:
-        return [self.parts[0], *map(_flat, self.parts[1:])]
+        return [self.parts[0], *map(merged_axes, self.parts[1:])]
 
-    def _from_stacks(self, stacks: Sequence[Family]) -> Self:
+    def from_stacks(self, stacks: Sequence[Family]) -> Self:
         nested = (_nested(stack, self.n_components) for stack in stacks[1:])
         return replace(self, parts=(stacks[0], *nested))
 
     def _inner_weights(self) -> list[PerComponent]:
         return [own.ravel() for own in jnp.split(self.weights, np.cumsum(self._sizes)[:-1], axis=1)]
 
-    def _evidence(self, number: int, evidence: Evidence) -> Evidence:
-        own = evidence._replace(survey=evidence.survey[number])
-        if number == 0:
-            return own._replace(statistics=evidence.statistics[0])
-        counts = jnp.split(evidence.statistics[0][..., 0], np.cumsum(self._sizes)[:-1], axis=1)
-
-        def fold(body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
+    def _evidence(self, evidence: Evidence) -> Iterator[Evidence]:
+        def fold(number: int, body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
             kernel = self.kernel(jnp.zeros_like(evidence.counts))
             return evidence.fold(
                 lambda values, shares: body(
-                    values, kernel.inner_shares(kernel.features(values), shares)[number - 1]
+                    values, kernel.inner_shares(kernel.features(values), shares)[number]
                 )
             )
 
-        statistics = _flat(evidence.statistics[number])
-        return own._replace(counts=counts[number - 1].ravel(), statistics=statistics, fold=fold)
+        (inner, *statistics), (single, *surveys) = evidence.statistics, evidence.survey
+        yield evidence._replace(statistics=inner, survey=single)
+        for n, counts in enumerate(jnp.split(inner[..., 0], np.cumsum(self._sizes)[:-1], axis=1)):
+            yield evidence._replace(
+                counts=counts.ravel(),
+                statistics=merged_axes(statistics[n]),
+                survey=surveys[n],
+                fold=partial(fold, n),
+            )
 
     def _kernel(self, log_weights: PerComponent, kernels: Sequence[Kernel]) -> "SubmixtureKernel":
         members = tuple(
@@ -84,26 +92,27 @@ class Submixture(Composite):
 
     def kernel(self, log_weights: PerComponent) -> "SubmixtureKernel":
         pairs = zip(self.stacks[1:], self._inner_weights(), strict=True)
-        return self._kernel(log_weights, [stack.kernel(safe_log(own)) for stack, own in pairs])
+        return self._kernel(log_weights, [protocols.kernel(s, safe_log(own)) for s, own in pairs])
 
     def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
-        kernels = stacking.fast_kernels(self._inner_weights(), self.stacks[1:], survey[1:])
+        kernels = stacking.fast_kernels(
+            list(map(safe_log, self._inner_weights())), self.stacks[1:], survey[1:]
+        )
         return self._kernel(log_weights, kernels) if kernels else None
 
     def survey(self, rows: Data | None) -> PyTree:
         single = Trials(*jnp.ones((2, 1), self.weights.dtype))
-        return single, *(stack.survey(rows) for stack in self.stacks[1:])
+        return single, *(protocols.survey(stack, rows) for stack in self.stacks[1:])
 
     def whiten(self, change: Self, survey: PyTree) -> PyTree:
         first, *others = super().whiten(change, survey)
-        scaled = [
-            jax.tree.map(lambda leaf, own=own: leaf * pad_axes(jnp.sqrt(own), leaf), step)
-            for step, own in zip(others, self._inner_weights(), strict=True)
-        ]
+        scaled = list(map(stacking.scaled_by_root, others, self._inner_weights()))
         return first, _nested(scaled, self.n_components)
 
-    def soften(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
-        softened = super().soften((statistics[0], *_flat(statistics[1:])), row_weight)
+    def with_pseudo_row(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
+        softened = super().with_pseudo_row(
+            (statistics[0], *merged_axes(statistics[1:])), row_weight
+        )
         return softened[0], *_nested(softened[1:], self.n_components)
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> PyTree:
@@ -115,29 +124,25 @@ class Submixture(Composite):
         return stacking.sample(self.stacks[1:], key, table[labels, inner])
 
     def read(self, data: Any, name: str) -> PyTree:
-        return stacking.reader(self.parts[1:]).read(data, name)
+        return protocols.read(stacking.reader(self.parts[1:]), data, name)
 
     def accepts(self, values: PyTree) -> PyTree:
         return stacking.accepts(self.parts[1:], values)
 
-    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
-        return self.parts[1].explain(path, column)
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
+        return protocols.explain(self.parts[1], path, column)
 
     def points(self, values: PyTree) -> Array:
-        return self.stacks[1].points(values)
+        return protocols.points(self.stacks[1], values)
 
     def check_shapes(self, values: PyTree) -> None:
         # Shapes alone, so that checking compiles nothing.
-        for stack in jax.eval_shape(_flat, self.parts[1:]):
-            stack.check_shapes(values)
+        for stack in jax.eval_shape(merged_axes, self.parts[1:]):
+            protocols.check_shapes(stack, values)
 
     def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
         for stack in self.stacks[1:]:
-            stack.refuse_rounding(given, dtype)
-
-
-def _flat(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), tree)
+            protocols.refuse_rounding(stack, given, dtype)
 
 
 def _nested(tree: PyTree, size: int) -> PyTree:
@@ -176,7 +181,7 @@ class SubmixtureKernel(Kernel):
     def inner_shares(self, features: list[PyTree], responsibilities: Scores) -> list[Scores]:
         shares = self._normalised(features)[0] * responsibilities[:, None]
         edges = np.cumsum([own.shape[1] for own in self.members])[:-1]
-        return _flat(jnp.split(shares, edges, axis=1))
+        return merged_axes(jnp.split(shares, edges, axis=1))
 
     def sums(self, features: list[PyTree], responsibilities: Scores) -> PyTree:
         shares = self.inner_shares(features, responsibilities)
@@ -184,7 +189,7 @@ class SubmixtureKernel(Kernel):
         return _nested([k.sums(*own) for k, *own in parts], len(responsibilities))
 
     def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
-        found = [k.statistics(own) for k, own in zip(self.kernels, _flat(sums), strict=True)]
+        found = [k.statistics(own) for k, own in zip(self.kernels, merged_axes(sums), strict=True)]
         counts, statistics = zip(*_nested(found, len(self.log_weights)), strict=True)
         inner = jnp.concatenate(counts, axis=1)
         return jnp.sum(inner, axis=1), (inner[..., None], *statistics)

@@ -8,12 +8,13 @@ from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import finished
 from blockem_jax.data.streams import Chunk
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, Journal, burst, handed_over, host_loop
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import Run, begin, compiled_loop
-from blockem_jax.fitting.status import Status
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.task import (
     MAX_ROUNDS,
@@ -24,11 +25,10 @@ from blockem_jax.fitting.task import (
     refuse_host_options,
 )
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.preparing import finished
 from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
+from blockem_jax.solvers.status import RUNNING, Status
 
 
 @under_any_mesh
@@ -72,7 +72,7 @@ def fit(
     chunk = Chunk(data, sample_weight, labels)
     task = read_task(model, chunk, solver, tol, validation, patience, keep)
     fixed = held_constant(task.bare())
-    run = set_out(fixed, held_constant(model), key)
+    run = _begun(fixed, held_constant(model), key)
     if is_traced((run, task, model)):
         refuse_host_options(task, callback, progress, checkpoint)
         return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task.bare(), model)
@@ -98,12 +98,12 @@ def iterates(
         raise TypeError("iterates runs on the host. Under a transform, scan over solver.step.")
 
     def generate(run: Run) -> Generator[Any, None, Status]:
-        accepted, status = True, Status(int(run.status))
+        accepted, status = True, int(run.status)
         while True:
             if accepted:
                 yield run.state.model
-            if status != Status.MAX_ROUNDS:
-                return status
+            if status != RUNNING:
+                return Status(status)
             run, accepted, status = _next_round(task, run)
 
     return generate(run)
@@ -112,17 +112,17 @@ def iterates(
 @under_any_mesh
 def _first_run(model: LatentModel, chunk: Chunk, solver: Solver, key: Any) -> tuple[Task, Run]:
     task = read_task(model, chunk, solver, None, keep=True)
-    return task, set_out(task.bare(), model, key)
+    return task, _begun(task.bare(), model, key)
 
 
 @under_any_mesh
-def _next_round(task: Task, run: Run) -> tuple[Run, bool, Status]:
+def _next_round(task: Task, run: Run) -> tuple[Run, bool, int]:
     run, history = burst(task.bare(), run, 1)
     finished(run, run.state.model, task.rows)
-    return run, bool(history.accepted[0]), Status(int(run.status))
+    return run, bool(history.accepted[0]), int(run.status)
 
 
-def set_out(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
+def _begun(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
     model = cast(model, task.rows.dtype)
     run = begin(task, model, as_key(key))
     if not is_traced(run.status) and int(run.status) == Status.INVALID_INPUT:

@@ -14,15 +14,15 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Float
 
+from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.result import Result
-from blockem_jax.fitting.status import Status, has_failed
 from blockem_jax.fitting.task import Task
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast
 from blockem_jax.numerics.control import held_constant, replace
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.solvers.base import Flag
+from blockem_jax.solvers.status import Status, has_failed
 
 Vector = Float[Array, " parameters"]
 
@@ -40,7 +40,7 @@ def with_gradients(result: Result, task: Task, start: LatentModel) -> Result:
     converged = (result.status == Status.CONVERGED) & (jnp.asarray(task.tol) <= _MOST_REMAINING)
     settled = ~has_failed(result.status) & (result.status != Status.STOPPED_EARLY)
     settled &= converged | (remaining <= _MOST_REMAINING)
-    settled &= task.solver.reaches_fixed_point(start, task.rows)
+    settled &= task.rules.reaches_fixed_point
     found = (result.model, result.objective, result.validation)
     model, objective, validation = _tied(found, settled, task, cast(start, task.rows.dtype))
     return replace(result, model=model, objective=objective, validation=validation)
@@ -71,11 +71,13 @@ def _changes(
 
     def step(parameters: Vector, rows: Rows) -> Vector:
         now = rebuilt(parameters)
-        return _flatten(now.smooth_step(now.expect(rows).statistics, rows))[0]
+        return _flatten(now.engine.smooth_step(now.engine.expect(rows).statistics, rows))[0]
 
     def scores(parameters: Vector, task: Task) -> Any:
         now, rows = rebuilt(parameters), task.rows
-        return now.expect(rows).objective(now, rows), task.held_out and task.held_out.score(now)
+        return now.engine.expect(rows).objective(now, rows), task.held_out and task.held_out.score(
+            now
+        )
 
     _, respond = jax.linearize(lambda parameters: step(parameters, task.rows), flat)
     unit = _units(lambda change: model.whiten(rebuilt(change), task.rows), flat)

@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from blockem_jax.data.preparation.preparing import finished
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
-from blockem_jax.fitting.status import Status, Verdict, warn_caller
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import refuse_impossible
-from blockem_jax.models.preparing import finished
-from blockem_jax.models.scoring import first_impossible
+from blockem_jax.models.base import first_impossible
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.hosting import services_in
+from blockem_jax.solvers.status import RUNNING, Status, Verdict, warn_caller
 
 # Quick rounds run in bursts, so that dispatch does not dominate and Ctrl-C still acts promptly.
 _LONGEST_BURST = 64
@@ -65,7 +65,7 @@ def progress_bar(progress: bool | None, total: int, unit: str) -> tqdm:
 
 def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
     """Up to `n_rounds` rounds, with the history of those that ran, on the host."""
-    if task.solver.is_eager:
+    if task.rules.eager:
         after, entry = one_round(task, run)
         return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
     run, history = advance(task, run, n_rounds, _LONGEST_BURST)
@@ -93,9 +93,7 @@ def host_loop(
     ):
         bar.update(done)
         try:
-            while (
-                done < max_rounds and int(latest[0].status) == Status.MAX_ROUNDS and not interrupted
-            ):
+            while done < max_rounds and int(latest[0].status) == RUNNING and not interrupted:
                 started = time.perf_counter()
                 run, history = burst(task, latest[0], min(size, max_rounds - done))
                 # One name for both, so that Ctrl-C cannot land between their updates.
@@ -120,11 +118,10 @@ def host_loop(
                 journal.record(latest, force=True)
         run, pieces = latest
         history = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pieces))
-        result = conclude(task, run, history)
-    status = Status(int(result.status))
-    if interrupted and status == Status.MAX_ROUNDS:
-        status = Status.INTERRUPTED
-    return replace(result, status=status)
+        if (status := int(run.status)) == RUNNING:
+            status = Status.INTERRUPTED if interrupted else Status.MAX_ROUNDS
+        result = conclude(task, run, jax.device_put(np.int32(status)), history)
+    return replace(result, status=Status(int(result.status)))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from blockem_jax.fitting.result import Result
-from blockem_jax.fitting.status import Status, has_failed
 from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.solvers.status import Status, has_failed
 
 
 class Marks(NamedTuple):

@@ -12,6 +12,8 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.sharded import Split
 from blockem_jax.data.streams import Chunk
@@ -21,7 +23,6 @@ from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import begin, compiled_loop
 from blockem_jax.fitting.starts import Starter
-from blockem_jax.fitting.status import Status
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.task import (
     MAX_ROUNDS,
@@ -33,12 +34,11 @@ from blockem_jax.fitting.task import (
     require_model,
 )
 from blockem_jax.models.base import LatentModel, count_parameters
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.preparing import read_rows
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.numerics.hosting import services_in
 from blockem_jax.solvers.base import Solver
+from blockem_jax.solvers.status import Status
 
 MakeStart = Callable[[PRNGKeyArray], LatentModel]
 RunBatch = Callable[[PRNGKeyArray, int], tuple[Result, Marks]]
@@ -88,7 +88,7 @@ def fit_restarts(
         screen_rounds = min(as_count(screen_rounds, "screen_rounds"), max_rounds)
         n_kept = math.ceil(n_kept * as_real(keep_fraction, "keep_fraction", high=1, open_low=True))
     split = None if mesh is None else Split.over(mesh)
-    singly = callback is not None or task.solver.is_eager or bool(services_in(task))
+    singly = callback is not None or task.rules.eager or bool(services_in(task))
     if split is not None and (singly or not rows.source.is_local):
         raise ValueError(
             "A mesh spreads restarts over its devices, each with all the rows. That rules out "
@@ -154,7 +154,7 @@ def _starts(
 
 def count_lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | None = None) -> int:
     """How many restarts to run at once, in batches of even size."""
-    numbers = 3 * model.least_data * len(task.rows) + 32 * count_parameters(model)
+    numbers = 3 * max(model.schema.n_labels, 1) * len(task.rows) + 32 * count_parameters(model)
     most = hardware.lanes_at_once(numbers * task.rows.dtype.itemsize)
     devices = 1 if split is None else split.n_shards
     each = -(-n_restarts // devices)

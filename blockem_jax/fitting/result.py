@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from blockem_jax.fitting.status import Status, is_accepted
+from blockem_jax.data.registry import saveable
 from blockem_jax.numerics.control import is_traced
+from blockem_jax.solvers.status import Status, is_accepted
 
 
+@saveable
 class History(eqx.Module):
     """One entry for each round.
 
@@ -32,6 +34,7 @@ class History(eqx.Module):
         return is_accepted(self.verdict)
 
 
+@saveable
 class Result(eqx.Module):
     """A fit's outcome. The model is always the last good one, whatever the status."""
 

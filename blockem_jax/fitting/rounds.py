@@ -5,27 +5,24 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.preparation.checking import is_sound
 from blockem_jax.fitting import gate, stopping, twins
 from blockem_jax.fitting.result import History, Result
-from blockem_jax.fitting.status import Status, Verdict, is_accepted
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import HeldOut, Watch
-from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import is_sound
+from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
 from blockem_jax.numerics.programs import program, program_with_static
-from blockem_jax.solvers.base import Flag, Report, State
-from blockem_jax.solvers.em import report_on
+from blockem_jax.solvers.base import Count, Ending, Flag, Report, State, exact_state
+from blockem_jax.solvers.status import RUNNING, Status, Verdict, first_true, is_accepted
 
 
 class Run(NamedTuple):
-    """A fit under way. Its status is MAX_ROUNDS for as long as nothing has stopped it."""
+    """A fit under way."""
 
     state: State
-    audit: gate.Audit
     trend: stopping.Trend
     watch: Watch | None
     status: Int[Array, ""]
@@ -36,28 +33,33 @@ class Run(NamedTuple):
 
     @property
     def going(self) -> Flag:
-        return self.status == Status.MAX_ROUNDS
+        return self.status == RUNNING
+
+    @property
+    def outcome(self) -> Int[Array, ""]:
+        """Its status, if there are no more rounds."""
+        return first_true([(self.going, Status.MAX_ROUNDS)], self.status)
 
 
 @program
 def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
     rows, held_out = task.rows, task.held_out
     valid = rows.valid & is_sound(model) & ~jnp.isnan(task.tol)
-    state = task.solver.start(model.project(rows), rows, key)
+    state = task.solver.start(model.engine.project(rows), rows, key)
     watch = None
     if held_out is not None:
         valid, watch = valid & held_out.rows.valid, Watch.of(state, held_out)
     # Even a refused fit returns finite parameters.
     state = replace(state, model=choose(valid, state.model, jax.tree.map(jnp.nan_to_num, model)))
-    status = gate.first_true(
+    status = first_true(
         [
             (~valid, Status.INVALID_INPUT),
             (state.exact & ~jnp.isfinite(state.objective), Status.INVALID_MARGINAL),
         ],
-        Status.MAX_ROUNDS,
+        RUNNING,
     )
-    zero, audit, trend = jnp.int32(0), gate.Audit.of(state), stopping.Trend.empty(state)
-    return Run(state, audit, trend, watch, status, zero, zero, *twins.find(state.model, rows))
+    zero, trend = jnp.int32(0), stopping.Trend.empty(state)
+    return Run(state, trend, watch, status, zero, zero, *twins.find(state.model, rows))
 
 
 def one_round(task: Task, run: Run) -> tuple[Run, History]:
@@ -68,14 +70,15 @@ def one_round(task: Task, run: Run) -> tuple[Run, History]:
 
 @jax.jit
 def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run, History]:
-    limits = task.solver.limits
-    verdict, audit = gate.judge(run.state, proposed, report, run.audit, limits)
+    rules = task.rules
+    verdict = gate.judge(run.state, proposed, report, rules)
     accepted = is_accepted(verdict) & run.going
-    state = choose(accepted, proposed, task.solver.recover(run.state, proposed))
+    recovered = replace(run.state, memory=task.solver.recover(run.state, proposed))
+    state = choose(accepted, proposed, recovered)
     rejections = jnp.where(accepted, 0, run.rejections + 1)
 
     tol = jnp.asarray(task.tol, task.rows.dtype)
-    trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, limits)
+    trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, rules)
     converged = jnp.where(task.by_change, jnp.abs(run.trend.change) < tol, converged)
     watch, overfits, unscorable = run.watch, jnp.array(False), jnp.array(False)
     if watch is not None and task.held_out is not None:
@@ -83,13 +86,13 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
         # A row that the first round rules out is one that the data does, so no later round helps.
         unscorable = (run.rounds == 0) & jnp.isneginf(watch.latest_score) & task.held_out.decides
     trend, watch = choose(accepted, (trend, watch), (run.trend, run.watch))
-    status = gate.first_true(
+    status = first_true(
         [
             (accepted & unscorable, Status.INVALID_MARGINAL),
             (accepted & converged, Status.CONVERGED),
             (accepted & overfits, Status.STOPPED_EARLY),
         ],
-        gate.failure(verdict, report, rejections, limits),
+        gate.failure(verdict, report, rejections, rules),
     )
     entry = History(
         objective=state.objective,
@@ -101,7 +104,7 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
         validation=None if watch is None else watch.latest_score,
         receipt=report.receipt,
     )
-    after = run._replace(audit=audit, status=status, rounds=run.rounds + 1, rejections=rejections)
+    after = run._replace(status=status, rounds=run.rounds + 1, rejections=rejections)
     return choose(run.going, after, run)._replace(state=state, trend=trend, watch=watch), entry
 
 
@@ -131,62 +134,35 @@ def _blank_entry(shape: jax.ShapeDtypeStruct) -> Array:
 
 
 @program
-def _exact_state(model: LatentModel, rows: Rows) -> State:
-    return State.of(model, model.expect(rows), rows)
-
-
-@program
-def _final_status(task: Task, run: Run, exact: State) -> Int[Array, ""]:
-    is_latest, astray = run.status != Status.STOPPED_EARLY, jnp.array(False)
-    if (allowed := task.solver.allowed_gain(exact.model, task.rows)) is not None:
-        gain = report_on(exact.model.m_step(exact.statistics, task.rows), exact, task.rows).q_gain
-        # Windows that score their rows above the whole model have followed the order of the file.
-        noise = jnp.where(run.state.objective > exact.objective, 0, allowed)
-        astray = (run.status == Status.CONVERGED) & (gain > noise + 10 * task.tol + exact.rounding)
-    return gate.first_true(
-        [
-            (run.status == Status.INVALID_INPUT, Status.INVALID_INPUT),
-            (is_latest & run.audit.fails(exact, task.solver.limits), Status.AUDIT_FAILED),
-            (~jnp.isfinite(exact.objective), Status.INVALID_MARGINAL),
-            (astray, Status.NOT_STATIONARY),
-        ],
-        run.status,
-    )
+def _unless_impossible(status: Count, objective: Scalar) -> Count:
+    impossible = (status != Status.INVALID_INPUT) & ~jnp.isfinite(objective)
+    return first_true([(impossible, Status.INVALID_MARGINAL)], status)
 
 
 @program
 def _unless_saddle(task: Task, run: Run, status: Int[Array, ""]) -> Int[Array, ""]:
     stuck = (status == Status.CONVERGED) & twins.remain(run.twins, run.state.model, task.rows)
-    return gate.first_true([(stuck & ~jnp.asarray(task.by_change), Status.SADDLE)], status)
-
-
-@program
-def _details(task: Task, state: State) -> PyTree:
-    return task.solver.details(state, task.rows)
+    return first_true([(stuck & ~jnp.asarray(task.by_change), Status.SADDLE)], status)
 
 
 _held_out_score = program(HeldOut.score)
 
 
-def conclude(task: Task, run: Run, history: History) -> Result:
-    """The result, with the exact objective of the model returned and the final audit.
+def conclude(task: Task, run: Run, status: Count, history: History) -> Result:
+    """The result, with the exact objective of the model returned and the solver's final check.
 
     Not jitted as a whole: on the host, the rare branches then compile only when they are taken.
     """
-    rows, status = task.rows, run.status
-    last = replace(run.state, memory=None)
+    rows, last = task.rows, replace(run.state, memory=None)
     if run.watch is not None:
         last = choose(status == Status.STOPPED_EARLY, run.watch.best, last)
-    final = last
-    if not task.solver.always_exact:
-        final = when(~last.exact, lambda: _exact_state(last.model, rows), last)
-        status = _final_status(task, run, final)
-        final = when(
-            status == Status.AUDIT_FAILED, lambda: _exact_state(run.audit.model, rows), final
-        )
+    if not task.rules.always_exact:
+        last = when(~last.exact, partial(exact_state, last.model, rows), last)
+        status = _unless_impossible(status, last.objective)
+    final, status, _, details = task.solver.finish(Ending(last, status, task.tol), run.state, rows)
     if run.twins:
         status = when(run.has_twins, partial(_unless_saddle, task, run, status), status)
-    collapsed, spiked = final.model.health(final.statistics, rows)
+    collapsed, spiked = final.model.engine.health(final.statistics, rows)
     return Result(
         model=final.model,
         status=status,
@@ -196,10 +172,11 @@ def conclude(task: Task, run: Run, history: History) -> Result:
         spiked=spiked,
         validation=None if task.held_out is None else _held_out_score(task.held_out, final.model),
         history=history,
-        details=_details(task, run.state) if task.solver.has_details else None,
+        details=details,
     )
 
 
 def compiled_loop(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> Result:
     """The loop for use under a JAX transform."""
-    return conclude(task, *advance(task, run, n_rounds, capacity))
+    run, history = advance(task, run, n_rounds, capacity)
+    return conclude(task, run, run.outcome, history)

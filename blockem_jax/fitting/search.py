@@ -11,14 +11,16 @@ from jaxtyping import Array, PRNGKeyArray
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.tiles import Tile, scan_tiles
+from blockem_jax.families import constraints, protocols
 from blockem_jax.families.base import Points
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import sweep
-from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.mixture_weights import full_update
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.parameters import rebuilt
+from blockem_jax.models.mixture.passes import full_pass
+from blockem_jax.models.mixture.update import Update
+from blockem_jax.models.mixture.weights import full_update
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.products import product
 
@@ -34,8 +36,8 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
     sample_key, centre_key = jax.random.split(key)
     sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
     weights = sample.dense_weights() / sample.total_weight
-    centre, variance = overall_moments(first.points(sample.values), weights, full=False)
-    centred = jnp.nan_to_num(first.points(sample.values) - centre[None]).T
+    centre, variance = overall_moments(protocols.points(first, sample.values), weights, full=False)
+    centred = jnp.nan_to_num(protocols.points(first, sample.values) - centre[None]).T
 
     def cover(model: Mixture) -> Mixture:
         return covering_more(model, template, sample) if len(sample) < len(rows) else model
@@ -49,8 +51,8 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
     anchors = None if rows.labels is None else _label_means(template, rows, centre)
     if method == "random":
         index = jax.random.choice(centre_key, len(sample), (size,), replace=False, p=weights)
-        centres = first.points(
-            take(sample.values, jnp.where(weights[index] > 0, index, jnp.argmax(weights)))
+        centres = protocols.points(
+            first, take(sample.values, jnp.where(weights[index] > 0, index, jnp.argmax(weights)))
         )
         centres = jnp.where(jnp.isnan(centres), centre[None], centres)
         centres = kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
@@ -58,7 +60,7 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
         if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
             return cover(model)
         labels = kmeans.nearest(centres - centre[None], centred, live)
-        return cover(_refine(model, sample, labels, np.ones(1, bool), soften=True)[0])
+        return cover(_refine(model, sample, labels, np.ones(1, bool), pseudo_row=True)[0])
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         scaling, key = choice
@@ -67,10 +69,14 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
         centres = kmeans.kmeans(key, points, weights, live, fixed)
         labels, from_labels = kmeans.nearest(centres, points, live), np.arange(_TRIAL_ROUNDS) == 0
         return _refine(
-            broad(centre[None] + centres * scaling[None]), sample, labels, from_labels, soften=True
+            broad(centre[None] + centres * scaling[None]),
+            sample,
+            labels,
+            from_labels,
+            pseudo_row=True,
         )
 
-    scalings = _scalings(centred, variance, weights, size, first.shares_units)
+    scalings = _scalings(centred, variance, weights, size, first.traits.shares_units)
     models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
     model = cover(take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf))))
     if rows.labels is None:
@@ -82,7 +88,7 @@ def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
     """`model` with room for outcomes that the `sample` lacks: half a row of the even `template`."""
     share = jnp.full_like(model.weights, 0.5 / len(sample))
     parts = zip(model.groups, template.groups, split(share, model.groups), strict=True)
-    return model.rebuilt(model.weights, [a.overlaid(a.hedged(b, own)) for a, b, own in parts])
+    return rebuilt(model, model.weights, [constraints.for_unseen_rows(*own) for own in parts])
 
 
 def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike: bool) -> Array:
@@ -99,10 +105,10 @@ def _around(template: Mixture, sample: Rows, centres: Points) -> Mixture:
     first, groups = template.groups[0], []
     for group, own in zip(template.groups, split(centres, template.groups), strict=True):
         if group is not first:
-            rows = kmeans.nearest(jnp.nan_to_num(first.points(sample.values)), own.T)
-            own = jnp.nan_to_num(take(group.points(sample.values), rows))
-        groups.append(group.overlaid(group.around(own, sample)))
-    return template.rebuilt(template.weights, groups)
+            rows = kmeans.nearest(jnp.nan_to_num(protocols.points(first, sample.values)), own.T)
+            own = jnp.nan_to_num(take(protocols.points(group, sample.values), rows))
+        groups.append(constraints.constrained(group, group.around(own, sample)))
+    return rebuilt(template, template.weights, groups)
 
 
 def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
@@ -111,7 +117,7 @@ def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
     def totals(tile: Tile) -> TileOutput:
         members = jax.nn.one_hot(tile.labels, template.n_components, dtype=rows.dtype, axis=0)
         members *= tile.weights[None]
-        offsets = jnp.nan_to_num(template.groups[0].points(tile.values) - centre[None])
+        offsets = jnp.nan_to_num(protocols.points(template.groups[0], tile.values) - centre[None])
         return TileOutput((product("kt,tp->kp", members, offsets), jnp.sum(members, axis=1)))
 
     total, count = scan_tiles(totals, rows, len(centre) + template.n_components).total
@@ -136,7 +142,7 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
 
 
 def _refine(
-    model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, soften: bool = False
+    model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, pseudo_row: bool = False
 ) -> tuple[Mixture, Array]:
     """One EM round for each entry of `use_given`, on the `given` assignments where it holds.
 
@@ -150,12 +156,14 @@ def _refine(
             own = rows.edited(labels=jnp.where(from_given, given, -1))
             if rows.labels is not None:
                 own = rows.edited(labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
-        seen, _ = sweep(model.weights, model.groups, own, given=shares)
+        seen, _ = full_pass(model, own, given=shares)
         statistics = seen.statistics
-        if soften:
+        if pseudo_row:
             pairs = zip(model.groups, statistics.groups, strict=True)
-            softened = tuple(group.soften(sums, rows.mean_weight) for group, sums in pairs)
-            statistics = statistics._replace(groups=softened)
+            widened = tuple(
+                protocols.with_pseudo_row(group, sums, rows.mean_weight) for group, sums in pairs
+            )
+            statistics = statistics._replace(groups=widened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.
         counts = jnp.where(statistics.counts == 0, rows.lightest, statistics.counts)
         counts = jnp.where(model.weights > 0, counts, 0)

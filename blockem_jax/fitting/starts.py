@@ -13,15 +13,16 @@ from blockem_jax.data.arrays import float_type, to_device
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import given_data, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.streams import Chunk, as_stream
 from blockem_jax.data.tables import collected
+from blockem_jax.families import protocols
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.preparing import given_data, read_rows
+from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.numerics.programs import program_with_static
 
@@ -133,9 +134,9 @@ def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) 
     for kind, size in pairs:
         kind = settled_for(kind, data)
         group = template_for(kind, data, size, options)
-        if stream and group.looks_at_values and not stream.endless:
+        if stream and group.traits.looks_at_values and not stream.endless:
             for later in stream.filled_data():
-                group = group.covering(template_for(kind, later, size, options))
+                group = protocols.covering(group, template_for(kind, later, size, options))
         groups.append(group)
     even = np.full(sum(sizes), 1 / sum(sizes), float_type(*jax.tree.leaves(groups)))
     return Mixture(even, groups if is_several else groups[0], prior=prior)

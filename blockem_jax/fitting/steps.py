@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from blockem_jax.data.meshes import under_any_mesh
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_update import Update
-from blockem_jax.models.preparing import finished, read_rows
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import is_traced, replace
 from blockem_jax.numerics.programs import program
 
@@ -55,7 +55,7 @@ def m_step(
 
 @program
 def _e_step(model: LatentModel, rows: Rows) -> tuple[PyTree, Scalar]:
-    expectation = model.expect(rows)
+    expectation = model.engine.expect(rows)
     return expectation.statistics, expectation.objective(model, rows)
 
 

@@ -15,12 +15,12 @@ from jaxtyping import Array, Int
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import epsilon, safe_divide
-from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Limits, Proof, Report, State
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Proof, Report, Rules, State
 
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
 _MOST_RECESSION = 0.9
-_SWEEPS_TO_SEE_JITTER = 12
+_CYCLES_TO_SEE_JITTER = 12
 # A weight or probability that starts this far under the largest gains nothing visible for many
 # rounds, however wrong it is.
 _DORMANT = 1e-6
@@ -35,28 +35,28 @@ class Change(NamedTuple):
 
 
 class Path(NamedTuple):
-    """Where the parameters were some sweeps ago, and the sum of their squared steps since."""
+    """Where the parameters were some cycles ago, and the sum of their squared steps since."""
 
     origin: list[Array]
     travelled: list[Array]
-    sweeps: Int[Array, ""]
+    cycles: Int[Array, ""]
 
     @classmethod
-    def setting_out(cls, model: Any) -> "Path":
+    def starting_at(cls, model: Any) -> "Path":
         origin = _parameters(model)
         return cls(origin, [jnp.zeros_like(leaf) for leaf in origin], jnp.int32(0))
 
 
 class Trend(NamedTuple):
-    """Recent gains. A sweep is a run of rounds that gives every block a turn."""
+    """Recent gains. A cycle is a run of rounds that gives every block a turn."""
 
     gain_per_move: Scalar  # from the last round whose gain stood clear of rounding
-    this_sweep: Scalar
-    largest: Scalar  # of this sweep's rounds
-    last_sweep: Scalar
+    this_cycle: Scalar
+    largest: Scalar  # of this cycle's rounds
+    last_cycle: Scalar
     last_ratio: Scalar
     quiet_rounds: Int[Array, ""]
-    quiet_sweep: Flag  # whether every round of this sweep gained under tol
+    quiet_cycle: Flag  # whether every round of this cycle gained under tol
     remaining: Scalar
     change: Scalar  # in the objective, over the last accepted round
     path: Path
@@ -64,15 +64,15 @@ class Trend(NamedTuple):
 
     @classmethod
     def empty(cls, state: State) -> "Trend":
-        zero, path = jnp.zeros_like(state.objective), Path.setting_out(state.model)
+        zero, path = jnp.zeros_like(state.objective), Path.starting_at(state.model)
         return cls(
             gain_per_move=zero,
-            this_sweep=zero,
+            this_cycle=zero,
             largest=zero,
-            last_sweep=zero,
+            last_cycle=zero,
             last_ratio=zero + 1,
             quiet_rounds=jnp.int32(0),
-            quiet_sweep=jnp.array(True),
+            quiet_cycle=jnp.array(True),
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
@@ -93,14 +93,14 @@ def _still_dormant(dormant: Array, leaf: Array) -> Array:
     return dormant | (jnp.any(dormant) & _next_to_zero(leaf))
 
 
-def _walk(path: Path, steps: list[Array], model: Any, ends_sweep: Flag) -> tuple[Path, Flag]:
+def _walk(path: Path, steps: list[Array], model: Any, ends_cycle: Flag) -> tuple[Path, Flag]:
     """The path after a round, and whether no parameter has got anywhere along it."""
     travelled = [total + step for total, step in zip(path.travelled, steps, strict=True)]
-    path = Path(path.origin, travelled, path.sweeps + ends_sweep.astype(jnp.int32))
+    path = Path(path.origin, travelled, path.cycles + ends_cycle.astype(jnp.int32))
     parts = zip(_parameters(model), path.origin, travelled, strict=True)
     aimless = jnp.array([jnp.all((now - then) ** 2 <= total) for now, then, total in parts])
-    long_enough = path.sweeps >= _SWEEPS_TO_SEE_JITTER
-    return choose(long_enough, Path.setting_out(model), path), long_enough & jnp.all(aimless)
+    long_enough = path.cycles >= _CYCLES_TO_SEE_JITTER
+    return choose(long_enough, Path.starting_at(model), path), long_enough & jnp.all(aimless)
 
 
 def _is_waking(dormant: list[Array], old: Any, new: Any, tol: Scalar) -> Flag:
@@ -116,16 +116,16 @@ def _is_waking(dormant: list[Array], old: Any, new: Any, tol: Scalar) -> Flag:
 def _horizon(last_ratio: Scalar, ratio: Scalar) -> Scalar:
     """How many gains like the latest are still to come."""
     before, now = (1 / jnp.maximum(1 - r, 1 / _LONGEST_HORIZON) for r in (last_ratio, ratio))
-    # A horizon that recedes by d a sweep means gains that follow a power law, whose sum is
+    # A horizon that recedes by d a cycle means gains that follow a power law, whose sum is
     # 1 / (1 - d) times longer. Taking the longer of two keeps one lucky drop from ending the fit.
     return jnp.maximum(before, now) / (1 - jnp.clip(now - before, 0, _MOST_RECESSION))
 
 
 def follow(
-    trend: Trend, old: State, new: State, report: Report, tol: Scalar, limits: Limits
+    trend: Trend, old: State, new: State, report: Report, tol: Scalar, rules: Rules
 ) -> tuple[Trend, Flag]:
     """The trend after an accepted round, and whether the fit has converged."""
-    ends = jnp.asarray(report.completes_sweep)
+    ends = jnp.asarray(report.completes_cycle)
     pairs = zip(_parameters(old.model), _parameters(new.model), strict=True)
     steps = [(after - before) ** 2 for before, after in pairs]
     move = sum((jnp.sum(step) for step in steps), jnp.zeros_like(tol))
@@ -138,7 +138,7 @@ def follow(
         visible & jnp.isfinite(gain), safe_divide(gain, move), trend.gain_per_move
     )
     ascends = jnp.asarray(report.proof) != Proof.NOTHING
-    seeks_maximum = ascends | (report.least_horizon != 1)
+    seeks_maximum = rules.reaches_fixed_point
     # A leap is blind to what is dormant, and may shrink a weight that EM would grow.
     stepped = new.model if report.em_target is None else report.em_target
     waking = seeks_maximum & _is_waking(trend.dormant, old.model, stepped, tol)
@@ -148,31 +148,31 @@ def follow(
         dormant=list(map(_still_dormant, trend.dormant, _parameters(new.model))),
         change=new.objective - old.objective,
         gain_per_move=gain_per_move,
-        this_sweep=trend.this_sweep + gain,
+        this_cycle=trend.this_cycle + gain,
         largest=jnp.maximum(trend.largest, gain),
         quiet_rounds=jnp.where(quiet, trend.quiet_rounds + 1, 0),
-        quiet_sweep=trend.quiet_sweep & quiet,
+        quiet_cycle=trend.quiet_cycle & quiet,
     )
 
-    swept = ongoing.this_sweep
-    comparable = (trend.last_sweep > 0) & jnp.isfinite(trend.last_sweep)
-    ratio = jnp.where(comparable, jnp.minimum(safe_divide(swept, trend.last_sweep), 1), 1)
+    gained = ongoing.this_cycle
+    comparable = (trend.last_cycle > 0) & jnp.isfinite(trend.last_cycle)
+    ratio = jnp.where(comparable, jnp.minimum(safe_divide(gained, trend.last_cycle), 1), 1)
     # Near a fixed point the objective gains 1 + sqrt(ratio) times what Q does.
     in_objective = jnp.where(ascends, 1 + jnp.sqrt(ratio), 1)
     horizon = jnp.maximum(_horizon(trend.last_ratio, ratio), report.least_horizon)
     hidden = jnp.where(ascends, ongoing.largest * SHORTEST_HORIZON, 0)
-    remaining = in_objective * jnp.maximum(swept * horizon, hidden)
+    remaining = in_objective * jnp.maximum(gained * horizon, hidden)
     closed = ongoing._replace(
-        this_sweep=jnp.zeros_like(swept),
-        largest=jnp.zeros_like(swept),
-        last_sweep=swept,
+        this_cycle=jnp.zeros_like(gained),
+        largest=jnp.zeros_like(gained),
+        last_cycle=gained,
         last_ratio=ratio,
-        quiet_sweep=jnp.array(True),
+        quiet_cycle=jnp.array(True),
         remaining=remaining,
     )
-    patient = ongoing.quiet_sweep & (ongoing.quiet_rounds >= limits.stall_patience)
+    patient = ongoing.quiet_cycle & (ongoing.quiet_rounds >= rules.stall_patience)
     # Gains that grow, however small, are those of a fit that is leaving a saddle.
-    patient &= ~(seeks_maximum & visible & (swept > trend.last_sweep))
+    patient &= ~(seeks_maximum & visible & (gained > trend.last_cycle))
     # Parameters that only jitter are as near a fixed point as the dtype allows.
-    at_fixed_point = ((swept == 0) | (aimless & (gain <= new.rounding))) & ~waking & (tol >= 0)
+    at_fixed_point = ((gained == 0) | (aimless & (gain <= new.rounding))) & ~waking & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))

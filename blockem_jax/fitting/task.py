@@ -7,19 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from blockem_jax.data.options import as_interval, as_real
+from blockem_jax.data.preparation.checking import cast
+from blockem_jax.data.preparation.preparing import read_rows
+from blockem_jax.data.preparation.streaming import STREAM_ON_HOST
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.validation import HeldOut, read_validation
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast
-from blockem_jax.models.preparing import read_rows
-from blockem_jax.models.streaming import STREAM_ON_HOST
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.hosting import services_in
 from blockem_jax.solvers.auto import Auto
-from blockem_jax.solvers.base import Solver
-from blockem_jax.solvers.window import WindowEM
+from blockem_jax.solvers.base import Rules, Solver
 
 MAX_ROUNDS = 2000
 TOL = 1e-5
@@ -30,6 +29,7 @@ class Task(NamedTuple):
     """Everything about a fit that stays the same from round to round."""
 
     solver: Solver
+    rules: Rules
     rows: Rows
     tol: ArrayLike  # -inf for none, and NaN for a traced one that is not valid
     held_out: HeldOut | None
@@ -69,34 +69,26 @@ def read_task(
     else:
         tol = -math.inf if tol is None else as_real(tol, "tol")
     data, keep = chunk.data, keep or is_traced((solver, tol, patience))
-    as_endless = isinstance(solver, WindowEM) and solver.endless
-    if as_endless and isinstance(data, Stream) and not data.can_shuffle:
+    solver = Auto() if solver is None else solver
+    if solver.endless and isinstance(data, Stream) and not data.can_shuffle:
         data = Stream(data.make_iterator, endless=True, epoch_rows=data.epoch_rows)
     rows = read_rows(model, chunk._replace(data=data), keep=keep)
-    solver = _solver_for(rows, solver)
-    if rows.total_rows < model.least_data:
+    if rows.total_rows < (least := model.schema.n_labels):
         raise ValueError(
-            f"The data has {rows.total_rows} rows, but this model needs at least "
-            f"{model.least_data}. Use more rows or fewer components."
+            f"The data has {rows.total_rows} rows, but this model needs at least {least}. "
+            "Use more rows or fewer components."
         )
     model, held_out = cast(model, rows.dtype), None
     if validation is not None:
         held_rows = read_validation(model, validation, rows, keep)
         held_out = HeldOut(held_rows, as_interval(patience, "patience"))
-    return Task(solver.calibrated(model, rows.bare()), rows, tol, held_out, by_change)
-
-
-def _solver_for(rows: Rows, solver: Solver | None) -> Solver:
-    if not rows.source.is_endless:
-        if isinstance(solver, WindowEM) and solver.endless:
-            raise ValueError("n_blocks=inf needs an endless Stream. Give a number of blocks.")
-        return Auto() if solver is None else solver
-    if not isinstance(solver, WindowEM | Auto | None):
+    solver, rules = solver.configure(model, rows.bare())
+    if rules.needs_passes and rows.source.is_endless:
         raise ValueError(
             f"{type(solver).__name__} needs whole passes, which an endless stream cannot give. "
             "Use WindowEM()."
         )
-    return solver if isinstance(solver, WindowEM) else WindowEM()
+    return Task(solver, rules, rows, tol, held_out, by_change)
 
 
 def refuse_host_options(task: Task, *options: Any) -> None:

@@ -13,13 +13,13 @@ from jaxtyping import Array, Int, PyTree
 from blockem_jax.data.fingerprints import row_hashes
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
+from blockem_jax.families import constraints
 from blockem_jax.families.base import Family, Mask
-from blockem_jax.families.composite import Composite
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.families.stacks import split
 from blockem_jax.families.submixture import Submixture
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import take
 from blockem_jax.solvers.base import Flag
 from blockem_jax.solvers.extrapolation import difference
@@ -45,12 +45,12 @@ class _Peers(NamedTuple):
         stack = self.stack
         change = difference(take(stack, others), stack)
         # Frozen components may lie on a fine grid on purpose.
-        has_metric = stack.extrapolates and not _has_frozen(stack)
+        has_metric = stack.extrapolates and not constraints.has_frozen(stack)
         apart = _numbers(stack.whiten(change, self.survey) if has_metric else change)
         gap = sum(jnp.sum(leaf**2 if has_metric else jnp.abs(leaf), axis=1) for leaf in apart)
         same = (gap <= (_NEAR if has_metric else 0)) & (self.weights > 0)
         same &= (others >= 0) & (self.weights[others] > 0)
-        return same & (stack.count_free(same) > 0)
+        return same & (constraints.count_free(stack, same) > 0)
 
     def nearest(self) -> Int[Array, " components"]:
         """Each component's nearest earlier one along an arbitrary line, or -1."""
@@ -67,12 +67,6 @@ class _Peers(NamedTuple):
 
 def _numbers(tree: PyTree) -> list[Array]:
     return [a.reshape(len(a), -1) for a in jax.tree.leaves(tree) if eqx.is_inexact_array(a)]
-
-
-def _has_frozen(stack: Family) -> bool:
-    return bool(stack.frozen) or (
-        isinstance(stack, Composite) and any(map(_has_frozen, stack.parts))
-    )
 
 
 def _all_peers(model: LatentModel, rows: Rows) -> Iterator[_Peers]:

@@ -6,11 +6,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from blockem_jax.data.options import NEVER
+from blockem_jax.data.preparation.preparing import read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
-from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.models.preparing import read_rows
-from blockem_jax.models.scoring import first_impossible
+from blockem_jax.models.base import LatentModel, Scalar, first_impossible
 from blockem_jax.numerics.control import choose, is_traced, replace
 from blockem_jax.solvers.base import Flag, State
 
@@ -54,7 +53,7 @@ class HeldOut(NamedTuple):
 
     def score(self, model: LatentModel) -> Scalar:
         """The log-likelihood per unit of weight. Nothing uses the statistics, so none are made."""
-        return model.expect(self.rows).log_likelihood / self.rows.total_weight
+        return model.engine.expect(self.rows).log_likelihood / self.rows.total_weight
 
 
 class Watch(NamedTuple):

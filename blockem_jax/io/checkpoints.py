@@ -10,9 +10,9 @@ import numpy as np
 from blockem_jax.data.disk import FilePath
 from blockem_jax.data.options import as_real
 from blockem_jax.fitting.host import Journal, Progress
-from blockem_jax.fitting.status import Status
 from blockem_jax.fitting.task import Task
-from blockem_jax.io import files, identities, layout
+from blockem_jax.io import files, identities, layout, version_1
+from blockem_jax.solvers.status import Status
 
 
 class Checkpoint(Journal):
@@ -44,8 +44,8 @@ class Checkpoint(Journal):
         contents, arrays, version = files.read(self.path)
         self._refuse_other_fits(contents, arrays, version, task, fresh)
         blank, leaves = (fresh[0], fresh[1][0]), contents["state"]
-        if version == 1:  # the stop rule kept less, so what is new comes from the start
-            leaves = layout.leaves_of(blank, arrays) | leaves
+        if version == 1:
+            leaves = version_1.migrated(leaves, layout.leaves_of(blank, arrays))
         try:
             run, history = layout.filled(blank, leaves, arrays)
         except ValueError as error:
@@ -55,19 +55,19 @@ class Checkpoint(Journal):
         run = jax.tree.map(
             lambda a, b: jax.device_put(a, b.sharding) if b.committed else a, run, fresh[0]
         )
-        if not self._still_stops(Status(int(run.status)), contents):
+        if not self._still_stops(int(run.status), contents):
             run = run._replace(status=fresh[0].status)
         self._written = time.monotonic()
         return run, [jax.device_get(history)]
 
-    def _still_stops(self, status: Status, saved: dict[str, Any]) -> bool:
+    def _still_stops(self, status: int, saved: dict[str, Any]) -> bool:
         """Whether what stopped the saved fit would stop this one. Version 1 does not say."""
         own = self._rules
         if status == Status.CONVERGED:
             return saved.get("by_change") == own["by_change"] and own["tol"] >= saved["tol"]
         if status in (Status.STOPPED_EARLY, Status.INVALID_MARGINAL) and own["patience"]:
             return saved.get("patience", own["patience"]) >= own["patience"]
-        return True
+        return status != Status.MAX_ROUNDS  # as version 1 marked a running fit
 
     def _refuse_other_fits(
         self, contents: Any, arrays: layout.Arrays, version: int, task: Task, fresh: Progress
@@ -78,7 +78,7 @@ class Checkpoint(Journal):
         own = self._identity
         if version == 1:
             model = layout.decode(contents["value"], arrays, fresh[0].state.model)
-            saved, own = identities.as_in_version_1(saved, own, model, task)
+            saved, own = version_1.comparable(saved, own, model, task)
         if other := identities.first_difference(saved, own):
             raise ValueError(
                 f"{self.path} is the checkpoint of a fit with another {other}. Repeat that call, "

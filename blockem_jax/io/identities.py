@@ -26,11 +26,11 @@ def of_fit(task: Task, run: Run) -> Identity:
     solver = replace(solver, measured=None) if hasattr(solver, "measured") else solver
     options = sorted((k, v) for k, v in vars(solver).items() if isinstance(v, str | int))
     return {
-        "solver": [f"{type(solver).__name__} {options}", *_numbers(solver)],
-        "kind of solver": [_structure(solver)],
-        "kind of model": [_structure(model)],
-        "data": [f"{len(rows)} {rows.dtype} {fingerprint(rows)}" for rows in _all_rows(task)],
-        "start": _numbers((model, run.state.objective)),
+        "solver": [f"{type(solver).__name__} {options}", *numbers(solver)],
+        "kind of solver": [structure(solver)],
+        "kind of model": [structure(model)],
+        "data": [f"{len(rows)} {rows.dtype} {fingerprint(rows)}" for rows in all_rows(task)],
+        "start": numbers((model, run.state.objective)),
     }
 
 
@@ -41,32 +41,16 @@ def first_difference(saved: Identity, own: Identity) -> str | None:
     return None
 
 
-def as_in_version_1(
-    saved: Identity, own: Identity, model: Any, task: Task
-) -> tuple[Identity, Identity]:
-    """Both identities, in so far as a version 1 file with this latest `model` can tell.
-
-    It knew data by 256 rows and the totals, so its fit is never taken to have converged.
-    """
-    data = []
-    for rows in _all_rows(task):
-        few = jax.jit(Rows.thinned, static_argnums=1)(rows, 256)
-        facts = rows.total_weight, rows.lightest, rows.mean_weight, rows.stand_in, rows.valid
-        data += [str(len(rows)), *_numbers((few.values, few.labels, facts, rows.survey))]
-    unknown = {"kind of solver": own["kind of solver"], "kind of model": [_structure(model)]}
-    return saved | unknown, own | {"data": data}
-
-
-def _all_rows(task: Task) -> list[Rows]:
+def all_rows(task: Task) -> list[Rows]:
     return [task.rows] if task.held_out is None else [task.rows, task.held_out.rows]
 
 
-def _structure(tree: Any) -> str:
+def structure(tree: Any) -> str:
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
     return json.dumps([paths, settings.described(tree, with_code=True)], sort_keys=True)
 
 
-def _numbers(tree: Any) -> list[np.ndarray]:
+def numbers(tree: Any) -> list[np.ndarray]:
     return [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
 
 

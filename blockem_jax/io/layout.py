@@ -1,4 +1,4 @@
-"""A pytree as JSON and named arrays. Reading builds only the library's own classes."""
+"""A pytree as JSON and named arrays. Reading builds only classes that are `saveable`."""
 
 import dataclasses
 import enum
@@ -8,38 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from blockem_jax.data.registry import CLASSES, saved_name
 from blockem_jax.io import settings
 from blockem_jax.models.base import LatentModel
 
-# The classes that a file may name, by the module that defines them. Their names and fields are
-# part of the format.
-_MODULES = {
-    "analysis.bootstrap": "Bootstrap",
-    "analysis.sweeps": "Sweep",
-    "families.discrete.binary": "Bernoulli Binomial",
-    "families.discrete.categorical": "Categorical",
-    "families.discrete.multinomial": "Multinomial",
-    "families.gamma": "Gamma",
-    "families.gaussian.diagonal": "DiagonalGaussian SphericalGaussian",
-    "families.gaussian.full": "Gaussian",
-    "families.laplace": "Laplace",
-    "families.priors": "Beta Dirichlet GammaPrior NormalInverseGamma NormalInverseWishart",
-    "families.product": "Product",
-    "families.rates": "Exponential Poisson",
-    "families.regression": "LinearRegression",
-    "families.student": "StudentT",
-    "families.submixture": "Submixture",
-    "fitting.result": "History Result",
-    "fitting.status": "Status",
-    "models.mixture": "Mixture",
-    "sfs.spectrum": "Spectrum",
-    "solvers.auto": "AutoReceipt",
-    "solvers.averaging": "Population",
-    "solvers.block.policies": "Bandit DesignModel",
-    "solvers.block.receipts": "BlockReceipt Timing Work",
-    "solvers.squarem": "SquaremReceipt",
-}
-_HOMES = {name: f"blockem_jax.{home}" for home, names in _MODULES.items() for name in names.split()}
 _SEQUENCES = {"tuple": tuple, "list": list}
 
 Arrays = dict[str, np.ndarray]
@@ -76,17 +48,18 @@ def encode(node: Any, arrays: Arrays) -> Any:
         return {"dict": [[settings.encode(key), encode(own, arrays)] for key, own in node.items()]}
     before = len(arrays)
     try:
-        if _HOMES.get(kind.__name__) != kind.__module__:
+        if CLASSES.get(saved_name(kind)) is not kind:
             raise _ForeignError(
-                f"Only models, results, sweeps and bootstraps can be saved, not a {kind.__name__}."
+                f"Only models, results, sweeps and bootstraps can be saved, not a {kind.__name__}. "
+                "Mark a class of your own with @bem.saveable."
             )
         if isinstance(node, enum.Enum):
-            return {"class": kind.__name__, "name": node.name}
+            return {"class": saved_name(kind), "name": node.name}
         fields = {
             name: settings.encode(own) if name in _settings_of(kind) else encode(own, arrays)
-            for name, own in _fields(node)
+            for name, own in ((name, getattr(node, name)) for name in _field_names(kind))
         }
-        return {"class": kind.__name__, "fields": fields}
+        return {"class": saved_name(kind), "fields": fields}
     except _ForeignError:
         if not isinstance(node, LatentModel):
             raise
@@ -101,10 +74,10 @@ def _settings_of(kind: type) -> set[str]:
     return {field.name for field in fields if settings.is_static(field)}
 
 
-def _fields(node: Any) -> list[tuple[str, Any]]:
-    if isinstance(node, tuple):
-        return list(node._asdict().items())  # type: ignore[attr-defined]
-    return [(name, vars(node)[name]) for name in node.__dataclass_fields__ if name in vars(node)]
+def _field_names(kind: type) -> list[str]:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(getattr(kind, "_fields", ()))
 
 
 def _fetch(entry: dict[str, Any], arrays: Arrays) -> Any:
@@ -125,6 +98,21 @@ def filled(like: Any, leaves: dict[str, Any], arrays: Arrays) -> Any:
     if odd := sorted(set(wanted) ^ set(leaves)):
         raise ValueError(f"The file and the template differ in structure, at {odd[0]}.")
     return jax.tree.unflatten(structure, [_fetch(leaves[path], arrays) for path in wanted])
+
+
+def _class_for(entry: dict[str, Any]) -> Any:
+    name, saved = entry["class"], set(entry.get("fields", ()))
+    if name not in CLASSES:
+        importlib.import_module("blockem_jax.sfs")  # which is otherwise loaded only on request
+    if not name.startswith("own "):
+        return CLASSES[name]
+    kind = CLASSES.get(name)
+    if kind is None or saved != set(_field_names(kind)):
+        raise ValueError(
+            f"The file holds your {name}, with the fields {sorted(saved)}. Define that class as it "
+            "was, with @bem.saveable, before loading."
+        )
+    return kind
 
 
 def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
@@ -148,7 +136,7 @@ def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
         if name == "dict":
             return {settings.decode(key, arrays): decode(own, arrays, like) for key, own in entries}
         return _SEQUENCES[name](decode(own, arrays, like) for own in entries)
-    kind = getattr(importlib.import_module(_HOMES[entry["class"]]), entry["class"])
+    kind = _class_for(entry)
     if issubclass(kind, enum.Enum):
         return kind[entry["name"]]
     fields = {
@@ -159,6 +147,6 @@ def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
     }
     if issubclass(kind, tuple):
         return kind(**fields)
-    node = object.__new__(kind)
-    vars(node).update({name: fields[name] for name in kind.__dataclass_fields__ if name in fields})
+    node = kind.__new__(kind)  # as pickle does: a constructor's arguments need not be the fields
+    vars(node).update({name: fields[name] for name in _field_names(kind) if name in fields})
     return node

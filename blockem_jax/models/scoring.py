@@ -1,37 +1,35 @@
 """Scoring the user's rows, one by one."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.pieces import one_behind
+from blockem_jax.data.preparation import checking
+from blockem_jax.data.preparation.checking import cast, refuse_model, refuse_rows
+from blockem_jax.data.preparation.preparing import given_data, placed, suits, unrounded_rows
+from blockem_jax.data.preparation.schema import Model
+from blockem_jax.data.preparation.streaming import Reader
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import Source
 from blockem_jax.data.sources.sharded import Sharded
 from blockem_jax.data.streams import Chunk, Stream, as_stream
-from blockem_jax.models import checking
-from blockem_jax.models.checking import cast, refuse_model, refuse_rows
-from blockem_jax.models.preparing import given_data, placed, suits, unrounded_rows
-from blockem_jax.models.streaming import Reader
 from blockem_jax.numerics.control import is_traced, pad_axes, replace, take, when
 from blockem_jax.numerics.programs import program_with_static
 
-if TYPE_CHECKING:
-    from blockem_jax.models.base import LatentModel
-
-Model = TypeVar("Model", bound="LatentModel")
-Score = Callable[[Model, Rows], Array]
+M = TypeVar("M", bound=Model)
+Score = Callable[[M, Rows], PyTree]
 
 
 @under_any_mesh
-def score_rows(score: Score, model: Model, x: Any) -> Any:
+def score_rows(score: Score[M], model: M, x: object) -> PyTree:
     """`score` for each row of `x`. Under a transform, a bad row gives NaN, or -1 for a label."""
-    model.check_shapes(None)
+    model.schema.check_shapes(None)
     refuse_model(model)
     if isinstance(x, Rows) and not x.source.is_resident:
         x = given_data(x)
@@ -52,21 +50,7 @@ def score_rows(score: Score, model: Model, x: Any) -> Any:
     return take(scores, slice(-padding)) if padding else scores
 
 
-def first_impossible(model: "LatentModel", rows: Rows) -> int | None:
-    """The first row to which `model` gives no probability, if this process can tell."""
-    if rows.source.is_endless or jax.process_count() > 1:
-        return None
-    score = type(model).row_log_probs
-    if rows.source.is_resident:
-        scores = np.asarray(jax.jit(score)(model, rows.bare()))
-        scores = np.where(np.asarray(rows.dense_weights()) > 0, scores, 0)
-    else:
-        scores = score_rows(score, model, rows)
-    (impossible,) = np.nonzero(~np.isfinite(scores))
-    return int(impossible[0]) if len(impossible) else None
-
-
-def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
+def _score_stream(score: Score[M], model: M, stream: Stream) -> np.ndarray:
     if stream.endless:
         raise ValueError("An endless stream cannot be scored. Score its chunks.")
     reader, parts = Reader(model, stream, "x"), []
@@ -80,15 +64,15 @@ def _score_stream(score: Score, model: Model, stream: Stream) -> np.ndarray:
 
 
 @program_with_static("score")
-def _score(score: Score, model: Model, source: Source) -> tuple[Array, Bool[Array, ""]]:
+def _score(score: Score[M], model: M, source: Source) -> tuple[Array, Bool[Array, ""]]:
     """The scores, and whether every row is valid. Weights and labels play no part."""
     source = replace(source, held=source.held._replace(weights=None, labels=None))
     data = checking.checked(model, source)
     # The survey comes from the model alone, so that a row's score does not depend on the others.
-    scores = score(model, Rows.measured(data, model.survey(None), None))
+    scores = score(model, Rows.measured(data, model.schema.survey(None), None))
 
     def marked() -> Array:
-        cells = jax.tree.leaves(model.supports(data.values))
+        cells = jax.tree.leaves(model.schema.supports(data.values))
         good = jnp.all(jnp.stack([ok.reshape(len(ok), -1).all(axis=1) for ok in cells]), axis=0)
 
         def of_leaf(own: Array) -> Array:

@@ -1,5 +1,6 @@
 """Branching and selection that stay cheap under `vmap`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -79,10 +80,15 @@ def zeros_from(shapes: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.zeros((*leading, *leaf.shape), leaf.dtype), shapes)
 
 
-def replace(module: T, **fields: Any) -> T:
+def added(tree: T, change: T) -> T:
+    """`tree` plus `change`, in its real leaves."""
+    return jax.tree.map(lambda a, b: a + b if eqx.is_inexact_array(a) else a, tree, change)
+
+
+def replace(module: T, **fields: object) -> T:
     """A copy of an equinox module with some fields changed, without running `__init__`."""
-    changed = object.__new__(type(module))
-    vars(changed).update(vars(module), **fields)
+    changed = copy.copy(module)
+    vars(changed).update(fields)
     return changed
 
 

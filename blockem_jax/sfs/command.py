@@ -12,9 +12,9 @@ import numpy as np
 
 import blockem_jax as bem
 from blockem_jax import sfs
-from blockem_jax.fitting.status import has_failed
 from blockem_jax.sfs.formats import FORMATS, format_spectra
 from blockem_jax.sfs.spectrum import fold_sides
+from blockem_jax.solvers.status import has_failed
 
 _BLOCKS, _WINDOW = 500, 100
 _SOLVERS = {"window": bem.WindowEM, "em": bem.EM, "squarem": bem.Squarem, "auto": bem.Auto}

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.preparation.schema import Schema
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.fit import fit
 from blockem_jax.fitting.result import Result
-from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.base import Engine, LatentModel, Scalar
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.sfs.reading import SiteStream
 from blockem_jax.sfs.sites import Sites
@@ -49,13 +50,7 @@ class Replicates(LatentModel):
         return replace(self, spectra=choose(seen, fitted, self.spectra))
 
     def q(self, candidate: Self, statistics: Array, rows: Rows) -> Scalar:
-        return self.q_gain(candidate, statistics, rows)[0]
-
-    def q_gain(self, candidate: Self, statistics: Array, rows: Rows) -> tuple[Scalar, Scalar]:
-        gain, size = jax.vmap(Spectrum.q_gain, (0, 0, 0, None))(
-            self.spectra, candidate.spectra, statistics, rows
-        )
-        return jnp.sum(gain), jnp.sum(size)
+        return self.engine.q_gain(candidate, statistics, rows)[0]
 
     @property
     def extrapolates(self) -> bool:
@@ -74,12 +69,32 @@ class Replicates(LatentModel):
         shape = self._one.shape
         return sum(shape) + len(self.draws) * (self._one.tile_width - sum(shape))
 
-    def read(self, data: Sites, name: str) -> PyTree:
-        block = data.contig if self.block_sites is None else data.number // self.block_sites
+    @property
+    def schema(self) -> Schema:
+        return _Schema(self)
+
+    @property
+    def engine(self) -> Engine:
+        return _Engine(self)
+
+
+class _Engine(Engine[Replicates]):
+    def q_gain(self, candidate: Replicates, statistics: Array, rows: Rows) -> tuple[Scalar, Scalar]:
+        gain, size = jax.vmap(lambda old, new, own: old.engine.q_gain(new, own, rows))(
+            self.model.spectra, candidate.spectra, statistics
+        )
+        return jnp.sum(gain), jnp.sum(size)
+
+
+class _Schema(Schema[Replicates]):
+    def read(self, data: object, name: str) -> PyTree:
+        assert isinstance(data, Sites)
+        length = self.model.block_sites
+        block = data.contig if length is None else data.number // length
         return (data.likelihoods, data.offset), block.astype(np.int32)
 
     def check_shapes(self, values: PyTree) -> None:
-        self._one.check_shapes(values and values[0])
+        self.model._one.schema.check_shapes(values and values[0])
 
 
 @under_any_mesh

@@ -1,18 +1,21 @@
 """The site frequency spectrum as a latent model."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data import arrays
+from blockem_jax.data.preparation.schema import Faults, Schema
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
-from blockem_jax.families.base import Faults
-from blockem_jax.models.base import LatentModel, Scalar
+from blockem_jax.models.base import Engine, LatentModel, Scalar
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import moved_on_simplex
@@ -34,6 +37,7 @@ def fold_sides(shape: tuple[int, ...]) -> np.ndarray:
     return np.sign(2 * sum(np.indices(shape, sparse=True)) - sum(shape) + len(shape))
 
 
+@saveable
 class Spectrum(LatentModel):
     """The share of sites with each count of derived alleles, with one axis for each population.
 
@@ -110,12 +114,6 @@ class Spectrum(LatentModel):
     def q(self, candidate: Self, statistics: Cells, rows: Rows) -> Scalar:
         return jnp.sum(statistics * jnp.log(candidate._floored()))
 
-    def q_gain(self, candidate: Self, statistics: Cells, rows: Rows) -> tuple[Scalar, Scalar]:
-        gain, size = rate_gain(
-            self._floored(), candidate._floored(), statistics, jnp.sum(statistics)
-        )
-        return jnp.sum(gain), jnp.sum(size)
-
     @property
     def extrapolates(self) -> bool:
         return True
@@ -127,6 +125,28 @@ class Spectrum(LatentModel):
         cells = moved_on_simplex(self.probabilities, change.probabilities, None)
         return replace(self, probabilities=cells)
 
+    @property
+    def schema(self) -> Schema:
+        return _Schema(self)
+
+    @property
+    def engine(self) -> Engine:
+        return _Engine(self)
+
+    def faults(self) -> Faults:
+        return {
+            "The spectrum has a negative cell. Make them all 0 or more.": self.probabilities < 0
+        }
+
+
+class _Engine(Engine[Spectrum]):
+    def q_gain(self, candidate: Spectrum, statistics: Cells, rows: Rows) -> tuple[Scalar, Scalar]:
+        old, new = self.model._floored(), candidate._floored()
+        gain, size = rate_gain(old, new, statistics, jnp.sum(statistics))
+        return jnp.sum(gain), jnp.sum(size)
+
+
+class _Schema(Schema[Spectrum]):
     def read(self, data: Any, name: str) -> PyTree:
         if isinstance(data, Sites):
             return data.likelihoods, data.offset
@@ -137,8 +157,13 @@ class Spectrum(LatentModel):
         return tuple(arrays.as_matrix(table, name) for table in tables), None
 
     def check_shapes(self, values: PyTree) -> None:
-        if values is not None and (bins := tuple(t.shape[1] for t in values[0])) != self.shape:
-            raise ValueError(f"The spectrum has shape {self.shape}, but the data has {bins} bins.")
+        if (
+            values is not None
+            and (bins := tuple(t.shape[1] for t in values[0])) != self.model.shape
+        ):
+            raise ValueError(
+                f"The spectrum has shape {self.model.shape}, but the data has {bins} bins."
+            )
 
     def supports(self, values: PyTree) -> PyTree:
         def usable(table: Array) -> Array:
@@ -146,13 +171,8 @@ class Spectrum(LatentModel):
 
         return tuple(map(usable, values[0])), jax.tree.map(jnp.isfinite, values[1])
 
-    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
         return column, "A site needs likelihoods, not their logarithms, and one of them above 0"
-
-    def faults(self) -> Faults:
-        return {
-            "The spectrum has a negative cell. Make them all 0 or more.": self.probabilities < 0
-        }
 
 
 def _two_products(

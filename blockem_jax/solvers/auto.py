@@ -1,19 +1,19 @@
 """The default solver: plain EM for as long as that is fast, then whatever speeds it up."""
 
 import enum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.solvers import extrapolation, secants
-from blockem_jax.solvers.base import SHORTEST_HORIZON, Count, Flag, Limits, Report, Solver, State
-from blockem_jax.solvers.em import report_on
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Count, Flag, Report, Rules, Solver, State
 from blockem_jax.solvers.extrapolation import difference
 from blockem_jax.solvers.secants import Secants
 from blockem_jax.solvers.window import WindowEM
@@ -42,6 +42,7 @@ class Method(enum.IntEnum):
     QUASI_NEWTON = 3
 
 
+@saveable
 class AutoReceipt(NamedTuple):
     method: Count  # a `Method`
     epochs: Count  # window epochs within the round
@@ -70,20 +71,16 @@ class Auto(Solver):
     what each round ran.
     """
 
-    always_exact: ClassVar[bool] = True
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(rejections=_LEAPS_REFUSED_IN_A_ROW + 1)
-
-    def calibrated(self, model: LatentModel, rows: Rows) -> "Auto":
+    def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
+        if rows.source.is_endless:
+            return WindowEM().configure(model, rows)
         if _suits_leaps(model):
             needed = _COPIES_FOR_LEAPS * count_parameters(model) * rows.dtype.itemsize
             hardware.require_memory(needed, "The default solver", "Use EM() or Squarem().")
-        return self
+        return self, Rules(rejections=_LEAPS_REFUSED_IN_A_ROW + 1)
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
-        state = State.of(model, model.expect(rows), rows)
+        state = State.at(model, rows)
         if not _suits_leaps(model):
             return state
         still, no, one = difference(model, model), jnp.array(False), jnp.ones((), rows.dtype)
@@ -102,24 +99,23 @@ class Auto(Solver):
         )
         return replace(state, memory=memory)
 
-    def recover(self, state: State, refused: State) -> State:
+    def recover(self, state: State, refused: State) -> Memory | None:
         tried = refused.memory
         if tried is None:
-            return state
-        memory = tried._replace(
+            return None
+        return tried._replace(
             move=difference(state.model, state.model),
             radius=jnp.where(tried.length > 0, tried.length / 3, tried.radius),
             refusals=state.memory.refusals + 1,
         )
-        return replace(state, memory=memory)
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         model, memory = state.model, state.memory
         target = model.m_step(state.statistics, rows)
-        report, no = report_on(target, state, rows), jnp.array(False)
+        report, no = Report.of(target, state, rows), jnp.array(False)
         if memory is None:
             report = report._replace(receipt=AutoReceipt(jnp.int32(Method.EM), jnp.int32(0)))
-            return extrapolation.conclude_round(target, no, report, rows, None)
+            return State.at(target, rows), report
 
         em_step = difference(target, model)
         slow = memory.slow | (report.q_gain > _SLOW * memory.gain)
@@ -163,9 +159,8 @@ class Auto(Solver):
         report = report._replace(
             least_horizon=horizon,
             receipt=AutoReceipt(method.astype(jnp.int32), epochs),
-            em_target=target,
         )
-        return extrapolation.conclude_round(candidate, leapt | by_windows, report, rows, memory)
+        return State.at(candidate, rows, memory), report.for_leap(leapt | by_windows, target)
 
 
 def _suits_leaps(model: LatentModel) -> bool:
@@ -174,7 +169,7 @@ def _suits_leaps(model: LatentModel) -> bool:
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:
     needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
-    return model.has_statistics and rows.source.is_mixed and rows.total_rows >= needed
+    return model.engine.has_statistics and rows.source.is_mixed and rows.total_rows >= needed
 
 
 def _window_epochs(

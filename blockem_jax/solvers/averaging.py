@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from blockem_jax.data.registry import saveable
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.merging import Statistics, merge_stacked, scale
@@ -48,6 +49,7 @@ class MeanModel(Statistics):
         return choose(self.weight > 0, self.model, model)
 
 
+@saveable
 class Population(eqx.Module):
     """The models of windowEM's last epoch, each stacked with one entry for each block."""
 

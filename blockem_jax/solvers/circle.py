@@ -23,11 +23,11 @@ def as_average(average: Any) -> str | None:
 
 
 def averages_statistics(model: LatentModel, average: str | None) -> bool:
-    if average == "statistics" and not model.has_statistics:
+    if average == "statistics" and not model.engine.has_statistics:
         raise ValueError(
             "This model has no finite statistics to average. Use average='parameters'."
         )
-    return average != "parameters" and model.has_statistics
+    return average != "parameters" and model.engine.has_statistics
 
 
 class Circle(NamedTuple):
@@ -86,8 +86,8 @@ def step_on(
 ) -> LatentModel:
     """The M-step on the mean statistics of `n_blocks` blocks, whose mean weight is `weight`."""
     total = rows.total_weight
-    if model.has_statistics:  # scaled to the whole data, so that a prior keeps its strength
+    if model.engine.has_statistics:  # scaled to the whole data, so that a prior keeps its strength
         statistics, share = scale(statistics, safe_divide(total, weight)), n_blocks * weight / total
     else:
         share = jnp.ones_like(total)
-    return choose(weight > 0, model.window_step(statistics, rows, share, fallback), model)
+    return choose(weight > 0, model.engine.window_step(statistics, rows, share, fallback), model)

@@ -1,18 +1,18 @@
 """Full generalized EM."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PyTree
 
+from blockem_jax.data.preparation.checking import cast, is_sound
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast, is_sound
 from blockem_jax.numerics.control import all_finite, choose, take
-from blockem_jax.solvers.base import Flag, Proof, Report, Solver, State, measure_q_gain
+from blockem_jax.solvers.base import Flag, Report, Solver, State
 
 Selector = Callable[[Any, PyTree, Rows], Any]
 
@@ -29,7 +29,6 @@ class EM(Solver):
 
     mode: str = eqx.field(static=True)
     selector: Selector | None
-    always_exact: ClassVar[bool] = True
 
     def __init__(
         self, mode: Literal["exact", "generalized"] = "exact", selector: Selector | None = None
@@ -42,23 +41,20 @@ class EM(Solver):
         self.mode = mode
         self.selector = jax.tree_util.Partial(selector) if selector and is_plain else selector
 
-    def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
-        return State.of(model, model.expect(rows), rows)
-
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         if self.selector is None:
             candidate = state.model.m_step(state.statistics, rows)
-            report = report_on(candidate, state, rows)
+            report = Report.of(candidate, state, rows)
         else:
             candidate, report = self._select(self.selector, state, rows)
-        return State.of(candidate, candidate.expect(rows), rows), report
+        return State.at(candidate, rows), report
 
     def _select(self, selector: Selector, state: State, rows: Rows) -> tuple[Any, Report]:
         answer = selector(state.model, state.statistics, rows)
         answers = (answer or [None]) if isinstance(answer, list) else [answer]
         judged = []
         for candidate, available in (_read_offer(one, state.model, rows) for one in answers):
-            report = report_on(candidate, state, rows)._replace(available=available)
+            report = Report.of(candidate, state, rows)._replace(available=available)
             # Off the parameter space Q means nothing, however high it comes out.
             outside = all_finite(candidate) & ~is_sound(candidate)
             judged.append(
@@ -72,14 +68,9 @@ class EM(Solver):
             rises = rank >= -reports.progress_rounding
             chosen = choose(jnp.any(rises), jnp.argmax(rises), chosen)
             return take((candidates, reports), chosen)
-        staying = state.model, report_on(state.model, state, rows)._replace(available=True)
+        staying = state.model, Report.of(state.model, state, rows)._replace(available=True)
         all_worse = jnp.any(admissible) & (rank[chosen] < 0)
         return choose(all_worse, staying, take((candidates, reports), chosen))
-
-
-def report_on(candidate: LatentModel, state: State, rows: Rows) -> Report:
-    gain, size = state.model.q_gain(candidate, state.statistics, rows)
-    return measure_q_gain(state, gain, size, rows, Proof.Q_AND_OBJECTIVE)
 
 
 def _read_offer(offer: Any, model: LatentModel, rows: Rows) -> tuple[LatentModel, Flag]:

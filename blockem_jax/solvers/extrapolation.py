@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from blockem_jax.data.preparation.checking import is_sound
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.models.checking import is_sound
 from blockem_jax.numerics.control import choose, when
 from blockem_jax.numerics.products import inner_products, product
-from blockem_jax.solvers.base import Flag, Proof, Report, State
+from blockem_jax.solvers.base import Flag, Report
 
 T = TypeVar("T")
 
@@ -52,8 +52,13 @@ def is_ascent(report: Report) -> Flag:
     return jnp.isfinite(report.q_gain) & (report.q_gain > 0)
 
 
-def leap(target: LatentModel, extra: Any, wanted: Flag, rows: Rows) -> tuple[LatentModel, Flag]:
-    """`target` moved on by `extra` if that is wanted and stays in the parameter space."""
+def leap(
+    target: LatentModel, extra: LatentModel, wanted: Flag, rows: Rows
+) -> tuple[LatentModel, Flag]:
+    """`target` moved on by the model-shaped step `extra`, and whether it was.
+
+    It stays as it is unless the leap is `wanted`, and ends at a valid model of the `rows`.
+    """
 
     def moved() -> tuple[LatentModel, Flag]:
         candidate = target.moved(extra, rows)
@@ -67,13 +72,3 @@ def remember_horizon(horizon: Scalar, seen: Scalar, slow: Flag) -> Scalar:
     """The longest time constant of EM lately, which bounds the gain that one EM step hides."""
     seen = jnp.where(slow, jnp.fmax(seen, 1), 1)
     return jnp.clip(jnp.maximum(_HORIZON_DECAY * horizon, seen), 1, _LONGEST_HORIZON)
-
-
-def conclude_round(
-    candidate: LatentModel, leapt: Flag, report: Report, rows: Rows, memory: Any
-) -> tuple[State, Report]:
-    """Score the candidate. A leap has no Q certificate, so the exact objective must decide."""
-    return State.of(candidate, candidate.expect(rows), rows, memory), report._replace(
-        proof=jnp.where(leapt, int(Proof.OBJECTIVE), int(Proof.Q_AND_OBJECTIVE)).astype(jnp.int32),
-        q_gain=jnp.where(leapt, jnp.nan, report.q_gain),
-    )

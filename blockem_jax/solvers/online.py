@@ -9,11 +9,11 @@ from jaxtyping import Array, Int
 
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count
+from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.preparing import read_rows, refuse_rounded_model
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.models.checking import cast, refuse_model
-from blockem_jax.models.preparing import read_rows, refuse_rounded_model
 from blockem_jax.numerics.control import all_finite, choose, put, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked
 from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, rolling_average
@@ -81,11 +81,13 @@ def _first_state(online: OnlineEM, model: LatentModel, rows: Rows) -> OnlineStat
 @jax.jit
 def _update(state: OnlineState, rows: Rows) -> OnlineState:
     model, weight, window = state.model, rows.total_weight, len(state.circle.weight)
-    seen, total = model.expect(rows), state.total_weight + weight
+    seen, total = model.engine.expect(rows), state.total_weight + weight
     # A prior weighs against all the rows so far.
     whole = replace(rows, total_weight=total)
     statistics, fallback = state.total_statistics, model
-    if model.has_statistics:  # what the window sees too little of rests on all the rows so far
+    if (
+        model.engine.has_statistics
+    ):  # what the window sees too little of rests on all the rows so far
         statistics = merge(statistics, seen.statistics)
         fallback = model.m_step(statistics, whole)
     entry = state.circle.entry(model, seen.statistics, weight, whole, fallback)

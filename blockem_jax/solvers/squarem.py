@@ -1,17 +1,16 @@
 """SQUAREM (Varadhan and Roland, 2008), at one pass a round."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar
-from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.solvers import extrapolation
-from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
-from blockem_jax.solvers.em import report_on
+from blockem_jax.solvers.base import Flag, Report, Rules, Solver, State
 from blockem_jax.solvers.extrapolation import difference
 
 _GROWTH = 4.0
@@ -27,6 +26,7 @@ class Memory(NamedTuple):
     horizon: Scalar
 
 
+@saveable
 class SquaremReceipt(NamedTuple):
     step_length: Scalar  # 1 for a plain EM round
 
@@ -37,25 +37,22 @@ class Squarem(Solver):
     A leap is kept only if the exact objective does not fall, so the fit stays monotone.
     """
 
-    always_exact: ClassVar[bool] = True
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(rejections=1)
+    def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
+        return self, Rules(rejections=1)
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         one = jnp.ones((), rows.dtype)
         memory = Memory(difference(model, model), jnp.array(False), _GROWTH * one, one, one)
-        return State.of(model, model.expect(rows), rows, memory)
+        return State.at(model, rows, memory)
 
-    def recover(self, state: State, refused: State) -> State:
+    def recover(self, state: State, refused: State) -> Memory:
         longest = jnp.maximum(_GROWTH, refused.memory.length / 2)
-        return replace(state, memory=refused.memory._replace(longest=longest))
+        return refused.memory._replace(longest=longest)
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         model, memory = state.model, state.memory
         target = model.m_step(state.statistics, rows)
-        report, step = report_on(target, state, rows), difference(target, model)
+        report, step = Report.of(target, state, rows), difference(target, model)
         first_and_bend = extrapolation.stack(memory.step, difference(step, memory.step))
         squares = jnp.diagonal(extrapolation.gram(model, first_and_bend, rows))
         wanted = jnp.where(memory.primed, jnp.sqrt(safe_divide(squares[0], squares[1])), 1)
@@ -67,10 +64,9 @@ class Squarem(Solver):
         horizon = extrapolation.remember_horizon(memory.horizon, wanted, leapt)
         longest = jnp.where(leapt & (wanted > length), _GROWTH * memory.longest, memory.longest)
         report = report._replace(
-            completes_sweep=~leapt,
+            completes_cycle=~leapt,
             least_horizon=horizon,
             receipt=SquaremReceipt(jnp.where(leapt, length, 1)),
-            em_target=target,
         )
         memory = Memory(step, ~leapt, longest, length, horizon)
-        return extrapolation.conclude_round(candidate, leapt, report, rows, memory)
+        return State.at(candidate, rows, memory), report.for_leap(leapt, target)

@@ -17,9 +17,20 @@ from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_para
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked, scale
+from blockem_jax.numerics.programs import program
 from blockem_jax.numerics.sliding import sliding_scan
 from blockem_jax.solvers.averaging import MeanModel, Population, window_average
-from blockem_jax.solvers.base import SHORTEST_HORIZON, Proof, Report, Solver, State
+from blockem_jax.solvers.base import (
+    SHORTEST_HORIZON,
+    Count,
+    Ending,
+    Proof,
+    Report,
+    Rules,
+    Solver,
+    State,
+    state_from,
+)
 from blockem_jax.solvers.circle import (
     Circle,
     Terms,
@@ -28,6 +39,7 @@ from blockem_jax.solvers.circle import (
     rolling_average,
     step_on,
 )
+from blockem_jax.solvers.status import Status, first_true
 
 _ROWS_PER_PARAMETER = 4
 _FEWEST_BLOCK_ROWS = 256
@@ -93,12 +105,14 @@ class WindowEM(Solver):
             raise ValueError(f"estimate must be 'population' or 'window', not {estimate!r}.")
         self.average, self.estimate, self.shuffle = as_average(average), estimate, bool(shuffle)
 
-    def sizes(self, model: LatentModel, rows: Rows) -> tuple[int, int]:
+    def _sizes(self, model: LatentModel, rows: Rows) -> tuple[int, int]:
         """The number of blocks and the window, with defaults filled in."""
         n_rows, source = rows.total_rows, rows.source
         block_rows = max(_FEWEST_BLOCK_ROWS, _ROWS_PER_PARAMETER * count_parameters(model))
         most = _MOST_BLOCKS
-        if not source.is_resident and not model.has_statistics:  # a block is then held in memory
+        if (
+            not source.is_resident and not model.engine.has_statistics
+        ):  # a block is then held in memory
             most = max(most, n_rows // hardware.piece_rows(row_bytes(source.held)))
         n_blocks = self.n_blocks or max(min(most, n_rows // block_rows), self.window or 1)
         if n_blocks > n_rows:
@@ -110,40 +124,35 @@ class WindowEM(Solver):
             return n_blocks, self.window or n_blocks
         return n_blocks, self.window or max(min(2, n_blocks), n_blocks // _BLOCKS_PER_WINDOW)
 
-    def allowed_gain(self, model: LatentModel, rows: Rows) -> float | None:
-        dealt = self.shuffle and self.blocks is None and rows.source.can_shuffle
-        if dealt or rows.source.is_endless:
-            return None
-        # About twice what the noise of a window of random rows would leave.
-        n_blocks, window = self.sizes(model, rows)
-        return count_parameters(model) * (n_blocks / window - 1) / rows.total_rows
-
-    def reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
-        n_blocks, window = self.sizes(model, rows)
+    def _reaches_fixed_point(self, model: LatentModel, rows: Rows) -> bool:
+        n_blocks, window = self._sizes(model, rows)
         comes_round = window == n_blocks and not rows.source.is_endless
         return comes_round and averages_statistics(model, self.average)
 
-    def calibrated(self, model: LatentModel, rows: Rows) -> "WindowEM":
+    def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
+        if self.endless and not rows.source.is_endless:
+            raise ValueError("n_blocks=inf needs an endless Stream. Give a number of blocks.")
         if self.blocks is not None and not rows.source.is_local:
             raise ValueError(
                 "blocks needs the rows in memory on one device. Give n_blocks instead."
             )
-        n_blocks, _ = self.sizes(model, rows)
+        n_blocks, _ = self._sizes(model, rows)
         hardware.require_memory(
             _COPIES_FOR_A_BLOCK * n_blocks * count_parameters(model) * rows.dtype.itemsize,
             f"WindowEM with {n_blocks:,} blocks",
             "Use fewer blocks.",
         )
-        return self
+        reaches = self._reaches_fixed_point(model, rows)
+        return self, Rules(reaches_fixed_point=reaches, always_exact=False, needs_passes=False)
 
     def _blocks(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Blocks:
         if self.blocks is not None:
             return self.blocks.checked(len(rows))
-        n_blocks, _ = self.sizes(model, rows)
-        return rows.source.blocks(n_blocks, self.shuffle, not model.has_statistics, key)
+        n_blocks, _ = self._sizes(model, rows)
+        return rows.source.blocks(n_blocks, self.shuffle, not model.engine.has_statistics, key)
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
-        n_blocks, _ = self.sizes(model, rows)
+        n_blocks, _ = self._sizes(model, rows)
         circle = Circle.empty(model, rows, n_blocks, averages_statistics(model, self.average))
         windows = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_blocks, *leaf.shape)), model)
         # Scoring the start would cost as much as an epoch, so its objective stays unknown.
@@ -155,7 +164,7 @@ class WindowEM(Solver):
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         memory, total = state.memory, rows.total_weight
-        n_blocks, window = self.sizes(state.model, rows)
+        n_blocks, window = self._sizes(state.model, rows)
 
         def visit(model: Any, number: Int[Array, ""], others: Terms) -> tuple[Any, Terms, Any]:
             weight, seen = memory.blocks.fold(
@@ -164,7 +173,9 @@ class WindowEM(Solver):
                 number,
             )
             block = (
-                rows if model.has_statistics else rows.on(memory.blocks.block(rows.source, number))
+                rows
+                if model.engine.has_statistics
+                else rows.on(memory.blocks.block(rows.source, number))
             )
             entry = memory.circle.entry(model, seen.statistics, weight, block, memory.fallback)
             terms = merge(others, entry.terms)
@@ -180,10 +191,12 @@ class WindowEM(Solver):
             population = fallback = current.m_step(statistics, rows)
         else:
             population = merge_stacked(MeanModel(circle.weight, circle.estimates)).or_else(current)
-            fallback = current.m_step(statistics, rows) if current.has_statistics else population
+            fallback = (
+                current.m_step(statistics, rows) if current.engine.has_statistics else population
+            )
         running = Expectation(statistics, jnp.sum(log_likelihoods), jnp.sum(roundings) / total)
         model = population if self.estimate == "population" else current
-        proposed = State.of(
+        proposed = state_from(
             model,
             running,
             rows,
@@ -199,22 +212,44 @@ class WindowEM(Solver):
             q_gain=jnp.full_like(total, jnp.nan),
             progress=jnp.where(jnp.isnan(change), jnp.inf, change),
             progress_rounding=jnp.maximum(proposed.rounding, single) / 16,
-            least_horizon=SHORTEST_HORIZON if self.reaches_fixed_point(model, rows) else 1.0,
+            least_horizon=SHORTEST_HORIZON if self._reaches_fixed_point(model, rows) else 1.0,
         )
         return replace(proposed, exact=jnp.array(False)), report
 
-    def details(self, state: State, rows: Rows) -> Population:
-        circle = state.memory.circle
-        estimates = circle.estimates
-        if estimates is None:
-            estimates = jax.lax.map(
-                lambda block: step_on(state.model, block[0], block[1], rows, state.model),
-                (circle.statistics, circle.weight),
-            )
-        return Population(estimates, state.memory.windows)
+    def finish(self, ending: Ending, last: State, rows: Rows) -> Ending:
+        dealt = self.shuffle and self.blocks is None and rows.source.can_shuffle
+        if not dealt and not rows.source.is_endless:
+            n_blocks, window = self._sizes(last.model, rows)
+            # About twice what the noise of a window of random rows would leave.
+            noise = count_parameters(last.model) * (n_blocks / window - 1) / rows.total_rows
+            ending = ending._replace(status=_unless_astray(ending, last.objective, noise, rows))
+        return ending._replace(details=_population(last, rows))
+
+
+@program
+def _unless_astray(ending: Ending, running: Scalar, noise: float, rows: Rows) -> Count:
+    """Windows over sorted rows can settle where a step of full EM would still gain much."""
+    exact = ending.state
+    gain = Report.of(exact.model.m_step(exact.statistics, rows), exact, rows).q_gain
+    # Windows that score their rows above the whole model have followed the order of the file.
+    allowed = jnp.where(running > exact.objective, 0, noise) + 10 * ending.tol + exact.rounding
+    astray = (ending.status == Status.CONVERGED) & (gain > allowed)
+    return first_true([(astray, Status.NOT_STATIONARY)], ending.status)
+
+
+@program
+def _population(state: State, rows: Rows) -> Population:
+    circle = state.memory.circle
+    estimates = circle.estimates
+    if estimates is None:
+        estimates = jax.lax.map(
+            lambda block: step_on(state.model, block[0], block[1], rows, state.model),
+            (circle.statistics, circle.weight),
+        )
+    return Population(estimates, state.memory.windows)
 
 
 def _weighed(model: LatentModel, rows: Rows) -> tuple[Scalar, Expectation]:
     """The weight, and the E-step with its rounding as a total, so that all of it can be merged."""
-    weight, seen = jnp.sum(rows.dense_weights()), model.expect(rows)
+    weight, seen = jnp.sum(rows.dense_weights()), model.engine.expect(rows)
     return weight, seen._replace(rounding=seen.rounding * weight)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
-from blockem_jax.families.base import Evidence, Gain
+from blockem_jax.families.base import Evidence, Gain, Traits
 from blockem_jax.families.exponential import ExponentialFamily, Totals
 from blockem_jax.families.kernel import ByColumn, PerComponent
+from blockem_jax.families.protocols import Floored
 from blockem_jax.numerics.control import pad_axes, replace
 from blockem_jax.numerics.elementary import epsilon, moved_on_simplex, safe_log, weighted
 from blockem_jax.numerics.special import best_rate, poisson_log_prob, rate_gain
@@ -20,7 +21,7 @@ _NEGLIGIBLE = 1e-6
 _SUM_TOLERANCE = 1e-3
 
 
-class Outcomes(ExponentialFamily):
+class Outcomes(ExponentialFamily, Floored):
     """The terms are counts of each outcome in each column."""
 
     @abc.abstractmethod
@@ -39,8 +40,8 @@ class Outcomes(ExponentialFamily):
         return 1.0
 
     @property
-    def least_rows(self) -> int:
-        return 1
+    def traits(self) -> Traits:
+        return super().traits._replace(least_rows=1)
 
     def natural(self) -> Totals:
         return safe_log(self.table())
@@ -48,7 +49,7 @@ class Outcomes(ExponentialFamily):
     def cell_log_probs(self, cells: PyTree) -> Float[Array, " dim"]:
         terms, _ = self.terms(jax.tree.map(lambda leaf: leaf[:, None], cells))
         counts = jnp.concatenate(terms).reshape(-1, self.dim)
-        if not self._cancels():
+        if not self.can_cancel:
             return jnp.sum(weighted(counts, self.natural()), axis=0)
         # Independent Poisson counts, given their total.
         trials = jnp.sum(counts, axis=0)
@@ -77,7 +78,7 @@ class Outcomes(ExponentialFamily):
         exact = jnp.abs(total - 1) <= 4 * epsilon(total)
         return self.with_table(self.table() / jnp.where(exact, 1, total))
 
-    def hedged(self, fallback: Self, share: PerComponent) -> Self:
+    def for_unseen_rows(self, fallback: Self, share: PerComponent) -> Self:
         table = self.table()
         return self.with_table(table + pad_axes(share, table) * (fallback.table() - table))
 
@@ -97,7 +98,7 @@ class OnSimplex(Outcomes):
 
     def faults(self) -> dict[str, Array]:
         total = jnp.sum(self.probabilities, axis=-1)
-        return super().faults() | {
+        return {
             "A probability of component {index} is negative. Make them 0 or more.": (
                 self.probabilities < 0
             ),

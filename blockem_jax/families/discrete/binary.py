@@ -10,9 +10,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.arrays import AnyArray, as_matrix
 from blockem_jax.data.options import as_count
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
 from blockem_jax.data.tables import Headed, as_table, column_names, read_numbers
-from blockem_jax.families.base import Faults, Points, ones_for
+from blockem_jax.families.base import Columns, Points, ones_for
 from blockem_jax.families.builtin import is_count, read_alike
 from blockem_jax.families.discrete.base import Outcomes, counting_magnitude
 from blockem_jax.families.exponential import Terms, Totals
@@ -28,7 +30,7 @@ class _Binary(Outcomes):
     probability: ByColumn
     main: ClassVar[str] = "probability"
 
-    def _set(self, probability: Any, prior: Any, missing: bool, columns: Any) -> None:
+    def _set(self, probability: Any, prior: Any, missing: bool, columns: Columns) -> None:
         (self.probability,) = read_alike(probability=probability)
         if prior is not None:
             prior = require_prior(prior, Beta, type(self).__name__)
@@ -53,9 +55,10 @@ class _Binary(Outcomes):
 
     def faults(self) -> Faults:
         message = "A probability of component {index} lies outside [0, 1]. Bring it within."
-        return super().faults() | {message: (self.probability < 0) | (self.probability > 1)}
+        return {message: (self.probability < 0) | (self.probability > 1)}
 
 
+@saveable
 class Bernoulli(_Binary):
     """Independent 0-or-1 columns, with a `probability` of shape (components, columns).
 
@@ -65,7 +68,7 @@ class Bernoulli(_Binary):
     support: ClassVar[str] = "0 or 1"
 
     def __init__(
-        self, probability: Any, *, prior: Any = None, missing: bool = False, columns: Any = None
+        self, probability: Any, *, prior: Any = None, missing: bool = False, columns: Columns = None
     ) -> None:
         self._set(probability, prior, missing, columns)
 
@@ -84,6 +87,7 @@ class Bernoulli(_Binary):
         return jax.random.bernoulli(key, self.probability[labels]).astype(self.probability.dtype)
 
 
+@saveable
 class Binomial(_Binary):
     """Independent counts of successes, with a `probability` of shape (components, columns).
 
@@ -93,6 +97,7 @@ class Binomial(_Binary):
 
     trials: int | None = eqx.field(static=True)
     support: ClassVar[str] = "whole numbers from 0 up to the trials"
+    can_cancel: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -101,7 +106,7 @@ class Binomial(_Binary):
         *,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         self.trials = None if trials is None else as_count(trials, "trials")
         self._set(probability, prior, missing, columns)

@@ -7,15 +7,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.data import categories as coding
 from blockem_jax.data.arrays import float_type
 from blockem_jax.data.columns import Column
 from blockem_jax.data.options import as_count
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tables import as_cells
-from blockem_jax.families.base import Points
+from blockem_jax.families.base import Columns, Points, Traits
 from blockem_jax.families.builtin import read_alike
 from blockem_jax.families.discrete.base import OnSimplex
 from blockem_jax.families.discrete.lookup import LookupKernel, Slots, tally
@@ -33,6 +35,7 @@ _MOST_FEATURES = 64
 _COPIES_IN_A_ROUND = 12
 
 
+@saveable
 class Categorical(OnSimplex):
     """Independent categories, with `probabilities` of shape (components, columns, categories).
 
@@ -44,7 +47,7 @@ class Categorical(OnSimplex):
     categories: tuple[tuple[Hashable, ...], ...] | None = eqx.field(static=True)
     main: ClassVar[str] = "probabilities"
     axes: ClassVar[tuple[str, ...]] = ("columns", "categories")
-    shares_units: ClassVar[bool] = True
+    support: ClassVar[str] = "its categories"
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Categorical(OnSimplex):
         *,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         (self.probabilities,) = read_alike(probabilities=probabilities)
         shape = self.probabilities.shape
@@ -87,8 +90,8 @@ class Categorical(OnSimplex):
         return cls(_even(lists, size, dtype), lists, columns=table.names, **options)
 
     @property
-    def looks_at_values(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return super().traits._replace(shares_units=True, looks_at_values=True)
 
     def covering(self, other: Self) -> Self:
         if other.categories == self.categories:
@@ -190,7 +193,7 @@ class Categorical(OnSimplex):
         table = best_rate(table, jnp.sum(table, axis=-1, keepdims=True), self.probabilities)
         return replace(self, probabilities=table)
 
-    def explain(self, path: tuple[Any, ...], column: int) -> tuple[Any, str]:
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
         labels = self.categories[column] if self.categories else range(self.sizes[column])
         return self.label(column), f"The categories there are {list(labels[:20])}"
 

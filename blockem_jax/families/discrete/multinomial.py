@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.data.options import as_count
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
-from blockem_jax.families.base import Points, ones_for
+from blockem_jax.families.base import Columns, Points, Traits, ones_for
 from blockem_jax.families.builtin import can_be_squared, is_count, read_alike
 from blockem_jax.families.discrete.base import OnSimplex, counting_magnitude
 from blockem_jax.families.exponential import Terms, Totals
@@ -21,6 +22,7 @@ from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.special import log_factorial
 
 
+@saveable
 class Multinomial(OnSimplex):
     """Rows of counts, with `probabilities` of shape (components, columns).
 
@@ -31,7 +33,7 @@ class Multinomial(OnSimplex):
     trials: int | None = eqx.field(static=True)
     main: ClassVar[str] = "probabilities"
     support: ClassVar[str] = "whole numbers from 0 up, or with missing=True a whole row of NaN"
-    shares_units: ClassVar[bool] = True
+    can_cancel: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class Multinomial(OnSimplex):
         *,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         (self.probabilities,) = read_alike(probabilities=probabilities)
         self.trials = None if trials is None else as_count(trials, "trials")
@@ -65,6 +67,10 @@ class Multinomial(OnSimplex):
     @property
     def parameter_counts(self) -> dict[str, int]:
         return {"probabilities": self.n_columns - 1}
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(shares_units=True)
 
     def table(self, total: float = 1.0) -> Totals:
         return self.probabilities[..., None]

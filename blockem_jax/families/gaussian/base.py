@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.rows import Data, Rows
-from blockem_jax.families.base import Evidence, Faults, Gain, Mask, ones_for
+from blockem_jax.families.base import Evidence, Gain, Traits, ones_for
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.kernel import ByColumn, PerComponent
+from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, pad_axes, replace, take
@@ -34,7 +36,7 @@ class Target(NamedTuple):
         return cls(replace(moments, count=count), safe_divide(moments.count, count))
 
 
-class AbstractGaussian(TableFamily):
+class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
     mean: eqx.AbstractVar[ByColumn]
     min_variance: eqx.AbstractVar[ByColumn | None]
     ridge: eqx.AbstractVar[PerComponent | None]
@@ -82,8 +84,8 @@ class AbstractGaussian(TableFamily):
         if self.prior is not None:
             imagined, extra = self._prior_evidence()
             moments, count = moments.merge(imagined), count + extra
-        if self.frozen or self.tied or self.has_prior:
-            moves = moments.count > 0 if self.has_prior else evidence.suffices
+        if self.frozen or self.tied or self.prior is not None:
+            moves = evidence.suffices if self.prior is None else moments.count > 0
             moves &= (self.frozen or {}).get("mean", 0) == 0
             moments = choose(moves, moments, moments.about(self.mean))
         if self.tied:
@@ -96,8 +98,7 @@ class AbstractGaussian(TableFamily):
         return Target.of(moments, count)
 
     def m_step(self, evidence: Evidence) -> Self:
-        fitted = self._maximise(self._target(evidence), evidence)
-        return fitted._tied_to(fitted, jnp.argmax(evidence.counts))
+        return self._maximise(self._target(evidence), evidence)
 
     def q(self, candidate: Self, evidence: Evidence) -> PerComponent:
         return candidate._q(self._target(evidence))
@@ -109,23 +110,12 @@ class AbstractGaussian(TableFamily):
         return self._q(Target.of(*self._prior_evidence()))
 
     @property
-    def ascends(self) -> bool:
-        return self.ridge is None
+    def traits(self) -> Traits:
+        return super().traits._replace(ascends=self.ridge is None)
 
     @property
     def ties(self) -> tuple[str, ...]:
         return (self.spread_name,) if self.tied else ()
-
-    def _tied_to(self, source: Self, index: Any) -> Self:
-        """With the spread of one component of `source` for all, if they are tied."""
-        if not self.tied:
-            return self
-        spread = getattr(source, self.spread_name)
-        return replace(self, **{self.spread_name: jnp.broadcast_to(spread[index], spread.shape)})
-
-    def overlaid(self, new: Self, taken: Mask | bool = True) -> Self:
-        merged = super().overlaid(new, taken)
-        return merged._tied_to(merged, jnp.argmax(jnp.asarray(taken)))
 
     def _resolution(self, mean: ByColumn, survey: Survey) -> ByColumn:
         floor = survey.variance_floor(mean)
@@ -169,18 +159,12 @@ class AbstractGaussian(TableFamily):
         return jnp.where(idle[None], mean[:1], values)
 
     def faults(self) -> Faults:
-        faults = super().faults() | not_positive("variance", self.column_variance)
+        faults = not_positive("variance", self.column_variance)
         if self.min_variance is not None:
             message = "min_variance is negative for component {index}. Make it 0 or more."
             faults[message] = self.min_variance < 0
         if self.ridge is not None:
             faults["ridge is negative for component {index}. Make it 0 or more."] = self.ridge < 0
-        if self.tied:
-            spread = getattr(self, self.spread_name)
-            message = (
-                f"With tied=True, component {{index}} needs the {self.spread_name} of the first."
-            )
-            faults[message] = spread != spread[:1]
         return faults
 
     def supports(self, values: Float[Array, "tile dim"]) -> Bool[Array, "tile dim"]:
@@ -218,7 +202,7 @@ class AbstractGaussian(TableFamily):
         )
         return replace(self, mean=centres, **{self.spread_name: self._spread_from(variance)})
 
-    def soften(self, statistics: Moments, row_weight: Float[Array, ""]) -> Moments:
+    def with_pseudo_row(self, statistics: Moments, row_weight: Float[Array, ""]) -> Moments:
         extra = row_weight * statistics.pooled_variance
         return statistics.widened(jnp.broadcast_to(extra, statistics.mean.shape))
 

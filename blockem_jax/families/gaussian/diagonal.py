@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from blockem_jax.families.base import Evidence, Gain
+from blockem_jax.data.registry import saveable
+from blockem_jax.families.base import Columns, Evidence, Gain, Traits
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.fast import FastDiagonal
@@ -40,7 +41,7 @@ class _AxisAligned(AbstractGaussian):
         tied: bool = False,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         name, self.tied = type(self).__name__, bool(tied)
         self.mean, self.variance, self.min_variance = read_parameters(
@@ -139,6 +140,7 @@ class _AxisAligned(AbstractGaussian):
         )
 
 
+@saveable
 class DiagonalGaussian(_AxisAligned):
     """Gaussians with one variance for each column.
 
@@ -163,6 +165,7 @@ class DiagonalGaussian(_AxisAligned):
         return self._floored(mean, jnp.where(constant, 0, self.variance), survey)
 
 
+@saveable
 class SphericalGaussian(_AxisAligned):
     """Gaussians with one variance for all columns.
 
@@ -172,7 +175,10 @@ class SphericalGaussian(_AxisAligned):
     """
 
     variance_axes: ClassVar[int] = 0
-    shares_units: ClassVar[bool] = True
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(shares_units=True)
 
     @property
     def column_variance(self) -> ByColumn:

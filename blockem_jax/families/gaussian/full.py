@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.families.base import Evidence, Faults, Gain
+from blockem_jax.data.preparation.schema import Faults
+from blockem_jax.data.registry import saveable
+from blockem_jax.families.base import Columns, Evidence, Gain, Traits
 from blockem_jax.families.gaussian import floors
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
 from blockem_jax.families.gaussian.centred import CentredFull
@@ -31,6 +33,7 @@ _COPIES_IN_A_ROUND = 60
 _FEW_COMPONENTS = 8
 
 
+@saveable
 class Gaussian(AbstractGaussian):
     """Gaussians with a full covariance matrix.
 
@@ -64,7 +67,7 @@ class Gaussian(AbstractGaussian):
         tied: bool = False,
         prior: Any = None,
         missing: bool = False,
-        columns: Any = None,
+        columns: Columns = None,
     ) -> None:
         name, self.tied = type(self).__name__, bool(tied)
         self.mean, self.covariance, self.min_variance = read_parameters(
@@ -84,7 +87,7 @@ class Gaussian(AbstractGaussian):
 
     @classmethod
     def _spread_from(cls, variance: Any) -> Any:
-        _require_memory(variance)
+        require_memory(variance)
         return variance[:, None] * np.eye(variance.shape[1], dtype=variance.dtype)[None]
 
     def _prior_rows(self) -> tuple[PerComponent, Matrices]:
@@ -99,8 +102,8 @@ class Gaussian(AbstractGaussian):
         return {"mean": self.dim, "covariance": self.dim * (self.dim + 1) // 2}
 
     @property
-    def least_rows(self) -> int:
-        return self.dim + 1
+    def traits(self) -> Traits:
+        return super().traits._replace(least_rows=self.dim + 1)
 
     @property
     def covariance_matrix(self) -> Matrices:
@@ -111,7 +114,7 @@ class Gaussian(AbstractGaussian):
 
     def check_shapes(self, values: PyTree) -> None:
         super().check_shapes(values)
-        _require_memory(self.mean)
+        require_memory(self.mean)
 
     def faults(self) -> Faults:
         units = linalg.outer(jnp.sqrt(self.column_variance))
@@ -269,7 +272,7 @@ class Gaussian(AbstractGaussian):
         return half * (progress + shortfall - miss), half * (progress + jnp.abs(shortfall) + miss)
 
 
-def _require_memory(mean: ByColumn) -> None:
+def require_memory(mean: ByColumn) -> None:
     n_components, dim = mean.shape
     hardware.require_memory(
         _COPIES_IN_A_ROUND * n_components * dim**2 * mean.dtype.itemsize,

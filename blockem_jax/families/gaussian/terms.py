@@ -30,9 +30,9 @@ def cancellation_limit(like: Array) -> float:
 def score_error(mean: ByColumn, precision: ByColumn, cancellation: ByColumn) -> PerComponent:
     eps = epsilon(mean)
     # Rounding the mean itself costs this much, except at the floor, where it is exact.
-    coarseness = (eps * mean) ** 2 * precision
+    misplaced = (eps * mean) ** 2 * precision
     terms = eps * (cancellation + jnp.abs(jnp.log(precision)))
-    error = jnp.sum(terms + jnp.where(coarseness < 0.2, coarseness / 16, 0), axis=1)
+    error = jnp.sum(terms + jnp.where(misplaced < 0.2, misplaced / 16, 0), axis=1)
     return jax.lax.stop_gradient(error)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import replace
 
 T = TypeVar("T")
@@ -27,12 +27,12 @@ def _for_each_block(model: Mixture, by_stack: list[float]) -> PerComponent:
 
 
 def structural_costs(model: Mixture) -> PerComponent:
-    return _for_each_block(model, [group.cost for group in model.groups])
+    return _for_each_block(model, [group.traits.cost for group in model.groups])
 
 
 @jax.jit
 def _em_round(model: Mixture, rows: Rows) -> Mixture:
-    return model.m_step(model.expect(rows).statistics, rows)
+    return model.m_step(model.engine.expect(rows).statistics, rows)
 
 
 def measured_costs(model: Mixture, rows: Rows) -> PerComponent:

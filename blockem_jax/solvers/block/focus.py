@@ -12,7 +12,8 @@ from jaxtyping import Array, Int
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
 from blockem_jax.models.base import Scalar
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.parameters import has_prior
 from blockem_jax.numerics.control import take
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 from blockem_jax.solvers.base import Flag
@@ -27,7 +28,7 @@ _FEWEST_ROWS = 8192
 def is_worthwhile(model: Mixture, rows: Rows) -> bool:
     # An M-step that reads the rows again needs the normaliser of all of them.
     # With a prior the gate needs the objective itself, and not a bound.
-    suits = model.has_statistics and not model.has_prior
+    suits = model.engine.has_statistics and not has_prior(model)
     return suits and len(rows) >= _FEWEST_ROWS and rows.source.is_local
 
 

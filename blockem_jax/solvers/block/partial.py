@@ -17,11 +17,11 @@ from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import MOST_NARROW_ERROR, Kernel
 from blockem_jax.families.stacks import all_features, normalise, split
-from blockem_jax.models import mixture_pass
 from blockem_jax.models.base import Expectation, Scalar
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_update import active_batches
-from blockem_jax.numerics.control import choose, lane_max, put, when, zeros_from
+from blockem_jax.models.mixture import passes
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.update import active_batches
+from blockem_jax.numerics.control import choose, lane_max, put, replace, when, zeros_from
 from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
 from blockem_jax.solvers.base import Count, Flag
@@ -95,7 +95,7 @@ def select(
         return choose(stale | ~catching_up, outcome, sofar)
 
     # One loop for both passes, so that they are compiled once.
-    blank = zeros_from(jax.eval_shape(model.expect, rows))
+    blank = zeros_from(jax.eval_shape(model.engine.expect, rows))
     first = Outcome(blank, normaliser, jnp.zeros((), rows.dtype), jnp.int32(0))
     return jax.lax.fori_loop(jnp.where(lane_max(stale), 0, 1), 2, next_pass, first)
 
@@ -134,7 +134,7 @@ class _Batches(NamedTuple):
                 if self.narrow is None
                 else kernel.narrow_scores(features, self.narrow.dtype)
             )
-            scores = mixture_pass.given_labels(scores, self.numbers[number], labels)
+            scores = passes.given_labels(scores, self.numbers[number], labels)
             masses = jnp.where(self.real[number][:, None], jnp.exp(scores - anchor[None]), 0)
             written = jax.lax.dynamic_update_index_in_dim(sofar[0], masses, number, 0)
             return written, sofar[1] + jnp.sum(masses, axis=0)
@@ -163,7 +163,7 @@ def scan(
     groups, idle = model.groups, idle_weight(model, active)
     gathers = [active_batches(own) for own in split(active, groups)]
     numbers = split(jnp.arange(len(active), dtype=jnp.int32), groups)
-    weights = jnp.where(active, model.weights, 0)
+    scored = replace(model, weights=jnp.where(active, model.weights, 0))
 
     def run(kernels: list[Kernel]) -> Outcome:
         stacks = [
@@ -196,14 +196,14 @@ def scan(
             log_likelihood = jnp.sum(weighted(counted, anchor + jnp.log(total)))
             return TileOutput((sums, log_likelihood, jnp.sum(drifted, dtype=jnp.int32)), changed)
 
-        width = mixture_pass.pass_width(kernels, [2 * index.shape[1] for index, _ in gathers])
+        width = passes.pass_width(kernels, [2 * index.shape[1] for index, _ in gathers])
         (sums, log_likelihood, drifted), changed = scan_tiles(body, rows, width, normaliser)
         in_order = [
             jax.tree.map(lambda leaf, at=index, n=group.n_components: _scatter(leaf, at, n), own)
             for own, group, (index, _) in zip(sums, groups, gathers, strict=True)
         ]
-        statistics = mixture_pass.collect(kernels, in_order)
-        rounding = mixture_pass.pass_rounding(weights, groups, kernels, rows)
+        statistics = passes.collect(kernels, in_order)
+        rounding = passes.pass_rounding(scored, kernels, rows)
         if narrow is not None:
             rounding = jnp.maximum(
                 rounding,
@@ -220,7 +220,7 @@ def scan(
             drifted,
         )
 
-    return mixture_pass.with_kernels(weights, groups, rows, run)
+    return passes.with_kernels(scored, rows, run)
 
 
 def _scatter(batched: Array, index: Int[Array, "batches width"], size: int) -> Array:
@@ -232,22 +232,22 @@ def _redo_drifted(model: Mixture, active: Mask, outcome: Outcome, rows: Rows) ->
     drifted = _has_drifted(outcome.normaliser.total, rows.dense_weights())
     (index,) = jnp.nonzero(drifted, size=redo_capacity(rows), fill_value=len(rows))
     groups, idle = model.groups, idle_weight(model, active)
-    kernels = mixture_pass.careful_kernels(model.weights, groups)
+    kernels = passes.careful_kernels(model)
 
     def body(tile: Tile) -> TileOutput:
         features = all_features(kernels, tile.values)
-        shares, anchor = normalise(mixture_pass.scores_from(kernels, features, tile.labels))
+        shares, anchor = normalise(passes.scores_from(kernels, features, tile.labels))
         rest = safe_divide(jnp.sum(jnp.where(active[:, None], 0, shares), axis=0), idle)
-        sums = mixture_pass.tile_sums(kernels, groups, features, shares * tile.weights[None])
+        sums = passes.tile_sums(kernels, groups, features, shares * tile.weights[None])
         log_likelihood: Scalar = jnp.sum(weighted(tile.weights, anchor))
         return TileOutput((sums, log_likelihood), Normaliser(anchor, jnp.ones_like(anchor), rest))
 
-    width = mixture_pass.pass_width(kernels, [group.n_components for group in groups])
+    width = passes.pass_width(kernels, [group.n_components for group in groups])
     (sums, log_likelihood), redone = scan_tiles(body, rows.subset(index, index < len(rows)), width)
     sofar = outcome.expectation
     return outcome._replace(
         expectation=sofar._replace(
-            statistics=merge(sofar.statistics, mixture_pass.collect(kernels, sums)),
+            statistics=merge(sofar.statistics, passes.collect(kernels, sums)),
             log_likelihood=sofar.log_likelihood + log_likelihood,
         ),
         normaliser=put(outcome.normaliser, index, redone),

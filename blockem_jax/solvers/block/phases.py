@@ -10,11 +10,11 @@ from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.families.stacks import split
 from blockem_jax.models.base import Expectation, Scalar
-from blockem_jax.models.mixture import Mixture
-from blockem_jax.models.mixture_pass import MixtureStatistics, sweep
-from blockem_jax.models.mixture_update import Update
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.passes import MixtureStatistics, full_pass
+from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import choose, replace, when
-from blockem_jax.solvers.base import Flag, Proof, Report, State, measure_q_gain
+from blockem_jax.solvers.base import Flag, Report, State, report_from
 from blockem_jax.solvers.block import partial
 from blockem_jax.solvers.block.focus import Focus
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
@@ -32,8 +32,8 @@ class Candidate(NamedTuple):
     certified: Flag
 
 
-def full_pass(model: Mixture, rows: Rows) -> tuple[Expectation, Normaliser]:
-    expectation, log_likelihood = sweep(model.weights, model.groups, rows, keep_normaliser=True)
+def exact_pass(model: Mixture, rows: Rows) -> tuple[Expectation, Normaliser]:
+    expectation, log_likelihood = full_pass(model, rows, keep_normaliser=True)
     assert log_likelihood is not None
     return expectation, Normaliser.exact(log_likelihood)
 
@@ -88,7 +88,7 @@ def m_step(
     model = update.maximise(boundary_step)
     block_gains, gain, size = update.gains(model)
     state = replace(state, statistics=statistics)
-    report = measure_q_gain(state, gain, size, rows, Proof.Q_OR_OBJECTIVE)
+    report = report_from(state, gain, size, rows)
     certified = jnp.isfinite(gain) & (report.q_gain >= -report.progress_rounding)
     q_gain = jnp.where(certified, jnp.maximum(report.q_gain, 0), report.q_gain)
     counts = jnp.maximum(statistics.counts, rows.lightest)
@@ -126,7 +126,7 @@ def audit(
     no_error = jnp.zeros((), rows.dtype)
 
     def exactly() -> tuple[Outcome, Scalar]:
-        expectation, normaliser = full_pass(candidate, rows)
+        expectation, normaliser = exact_pass(candidate, rows)
         error = jnp.abs(outcome.normaliser.log_likelihood - normaliser.anchor)
         error = jnp.max(jnp.where(rows.dense_weights() > 0, error, 0))
         audited = outcome._replace(expectation=expectation, normaliser=normaliser)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from blockem_jax.data.options import as_real
+from blockem_jax.data.registry import saveable
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import Scalar
@@ -72,6 +73,7 @@ def _as_budgets(budgets: Sequence[float]) -> PerBudget:
     return jnp.array([as_real(b, "Each budget", high=1, open_low=True) for b in budgets])
 
 
+@saveable
 class Bandit(Controller):
     """Picks among `budgets` by upper confidence bound, forgetting by `discount` a round."""
 
@@ -105,6 +107,7 @@ class Bandit(Controller):
         )
 
 
+@saveable
 class DesignModel(Controller):
     """Predicts the reward from the budget and the round's context, by ridge regression.
 

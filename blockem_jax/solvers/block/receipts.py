@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
@@ -25,11 +26,11 @@ class Passes(NamedTuple):
     normaliser_error: Scalar
 
 
+@saveable
 class Work(eqx.Module):
     """Columns (one component over all rows) actually computed, padding included."""
 
     density_columns: Scalar
-    responsibility_columns: Scalar
     # What the round would have cost with no padding, no redone rows and no unplanned full pass.
     expected_columns: Scalar
     # Scores that the row normaliser stood in for.
@@ -39,6 +40,11 @@ class Work(eqx.Module):
     logspace_rows: Count
     incremental_normalizer: Flag
     normalizer_audit_max_abs_error: Scalar  # 0 in rounds without an audit
+
+    @property
+    def responsibility_columns(self) -> Scalar:
+        """One pass gives both densities and responsibilities."""
+        return self.density_columns
 
     @classmethod
     def of(
@@ -60,7 +66,6 @@ class Work(eqx.Module):
         columns = gathered + size * (real(exact) + real(redone) * capacity / len(rows))
         return cls(
             density_columns=columns,
-            responsibility_columns=columns,
             expected_columns=n_passes * n_active + size * real(planned_exact),
             reused_columns=jnp.maximum(n_passes * size - gathered, 0),
             expected_reused_columns=n_passes * (size - n_active),
@@ -71,6 +76,7 @@ class Work(eqx.Module):
         )
 
 
+@saveable
 class Timing(eqx.Module):
     """Wall time by phase. The first rounds may include compilation."""
 
@@ -83,15 +89,14 @@ class Timing(eqx.Module):
     total_seconds: Scalar
 
 
+@saveable
 class BlockReceipt(eqx.Module):
     active: Mask
-    n_active: Count
     n_frozen: Count
     n_zero_weight: Count
     n_dormant: Count
     n_scheduled_inactive: Count
     block_gains: PerComponent  # measured this round; 0 for inactive blocks
-    measured_q_gain: Scalar  # their sum
     certified_q_gain: Scalar  # with the inactive weights' term; 0 if it certified nothing
     budget_fraction: Scalar
     eligible_cost: Scalar
@@ -124,13 +129,11 @@ class BlockReceipt(eqx.Module):
 
         return cls(
             active=plan.active,
-            n_active=count(plan.active),
-            n_frozen=count(ledger.frozen & (weights > 0)),
+            n_frozen=count(ledger.retired & (weights > 0)),
             n_zero_weight=count(weights == 0),
             n_dormant=count(plan.dormant),
             n_scheduled_inactive=count(plan.eligible & ~plan.active),
             block_gains=block_gains,
-            measured_q_gain=jnp.sum(block_gains),
             certified_q_gain=jnp.where(jnp.isfinite(q_gain) & (q_gain > 0), q_gain, 0),
             budget_fraction=jnp.asarray(fraction, costs.dtype),
             eligible_cost=cost(plan.eligible),
@@ -142,6 +145,14 @@ class BlockReceipt(eqx.Module):
             escape_attempted=plan.escape,
             work=work,
         )
+
+    @property
+    def n_active(self) -> Array:
+        return jnp.sum(self.active, axis=-1, dtype=jnp.int32)
+
+    @property
+    def measured_q_gain(self) -> Array:
+        return jnp.sum(self.block_gains, axis=-1)
 
     @property
     def active_fraction(self) -> Array:

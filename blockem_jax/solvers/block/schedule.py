@@ -20,9 +20,9 @@ class Ledger(NamedTuple):
 
     gains: PerComponent  # each block's last measured gain in Q
     skipped: Int[Array, " components"]  # rounds since its last turn
-    had_turn: Mask  # in this sweep
-    still: Int[Array, " components"]  # rounds for which it has met the freeze test
-    frozen: Mask
+    had_turn: Mask  # in this cycle
+    still: Int[Array, " components"]  # rounds for which it has met the test of `Freeze`
+    retired: Mask
     selection: Mask
     wave_left: Count
     rounds: Count
@@ -46,7 +46,7 @@ class Ledger(NamedTuple):
             gains=jnp.where(tried, 0, self.gains),
             had_turn=self.had_turn,
             still=self.still,
-            frozen=self.frozen,
+            retired=self.retired,
             wave_left=jnp.int32(0),
             since_audit=self.since_audit,
             rejections=self.rejections + 1,
@@ -94,7 +94,7 @@ def greedy(
 
 def eligibility(ledger: Ledger, weights: PerComponent, options: Schedule) -> tuple[Mask, Mask]:
     """Which blocks are live, and which of those are heavy enough to compete for the budget."""
-    live = (weights > 0) & ~ledger.frozen
+    live = (weights > 0) & ~ledger.retired
     return live, live & (weights >= options.weight_tol)
 
 
@@ -143,31 +143,31 @@ def plan_round(
 def record(
     ledger: Ledger, plan: Plan, gains: PerComponent, audited: Flag, options: Schedule
 ) -> tuple[Ledger, Flag]:
-    """The ledger after an accepted round, and whether that round completed a sweep."""
+    """The ledger after an accepted round, and whether that round completed a cycle."""
     had_turn = ledger.had_turn | plan.active
-    # A dormant block may be about to grow, so the sweep waits for the refresh that shows it.
+    # A dormant block may be about to grow, so the cycle waits for the refresh that shows it.
     owed = plan.eligible | (plan.dormant & (options.full_refresh_interval != NEVER))
-    swept = jnp.all(had_turn | ~owed)
+    cycled = jnp.all(had_turn | ~owed)
     new_wave = jnp.where(
         plan.chosen & ~plan.everything, options.schedule_wave_rounds - 1, 0
     ).astype(jnp.int32)
     return ledger._replace(
         gains=jnp.where(plan.active, jnp.where(gains > 0, gains, 0), ledger.gains),
         skipped=jnp.where(plan.active, 0, ledger.skipped + 1),
-        had_turn=had_turn & ~swept,
+        had_turn=had_turn & ~cycled,
         selection=plan.active,
         wave_left=jnp.where(plan.reused, ledger.wave_left - 1, new_wave),
         rounds=ledger.rounds + 1,
         since_refresh=jnp.where(plan.refresh, 0, ledger.since_refresh + 1),
         since_audit=jnp.where(audited, 0, ledger.since_audit + 1),
         rejections=jnp.int32(0),
-    ), swept
+    ), cycled
 
 
-def freeze_vanished(
+def retire_vanished(
     ledger: Ledger, old: PerComponent, new: PerComponent, options: Freeze
 ) -> Ledger:
     vanished = (new < options.weight_tol) & (jnp.abs(new - old) < options.weight_delta_tol)
     # A block that sat out has not shown that it is still.
     still = jnp.where(ledger.selection, jnp.where(vanished, ledger.still + 1, 0), ledger.still)
-    return ledger._replace(still=still, frozen=ledger.frozen | (still >= options.freeze_patience))
+    return ledger._replace(still=still, retired=ledger.retired | (still >= options.freeze_patience))

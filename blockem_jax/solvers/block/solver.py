@@ -7,15 +7,29 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_real
+from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.checking import cast
-from blockem_jax.models.mixture import Mixture
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.parameters import has_prior
 from blockem_jax.numerics.control import choose, is_traced, is_tracing, replace, when
-from blockem_jax.solvers.base import Flag, Limits, Report, Solver, State
+from blockem_jax.numerics.programs import program
+from blockem_jax.solvers.base import (
+    Count,
+    Ending,
+    Flag,
+    Proof,
+    Report,
+    Rules,
+    Solver,
+    State,
+    exact_state,
+    state_from,
+)
 from blockem_jax.solvers.block import phases, schedule
+from blockem_jax.solvers.block.audit import Audit
 from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
 from blockem_jax.solvers.block.focus import Focus, is_worthwhile
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
@@ -23,6 +37,7 @@ from blockem_jax.solvers.block.partial import Normaliser
 from blockem_jax.solvers.block.policies import Arm, Context, Controller
 from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
 from blockem_jax.solvers.block.schedule import Ledger, Plan
+from blockem_jax.solvers.status import Status, Verdict, first_true
 
 _DEFAULT_BUDGET = 0.125
 # If the default budget buys less of the gain than this, the components are moving together.
@@ -37,6 +52,7 @@ class Memory(NamedTuple):
     stale: Flag  # whether the normaliser's totals have missed some restricted rounds
     costs: PerComponent
     controller: Controller | None
+    audit: Audit
 
 
 class Choice(NamedTuple):
@@ -108,17 +124,7 @@ class BlockEM(Solver):
         """Whether the model's components can be updated one at a time."""
         return isinstance(model, Mixture) and not any(group.ties for group in model.groups)
 
-    @property
-    def limits(self) -> Limits:
-        guards = self.safeguards
-        patience = jnp.where(jnp.asarray(self.budget_fraction) >= 1, 1, guards.stall_patience)
-        return Limits(guards.escape_after_rejections, patience, guards.accept_tolerance)
-
-    @property
-    def is_eager(self) -> bool:
-        return self.timed
-
-    def calibrated(self, model: LatentModel, rows: Rows) -> "BlockEM":
+    def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
         if isinstance(model, Mixture) and not self.supports(model):
             raise ValueError(
                 "BlockEM updates components one at a time, and tied ones share a parameter. "
@@ -134,16 +140,28 @@ class BlockEM(Solver):
                 "BlockEM keeps numbers for every row and returns to chosen rows, which a stream "
                 "does not allow. Use the default solver, or load the data."
             )
+        guards = self.safeguards
+        # A budget of 1 is full EM, in which one quiet round says as much as several.
+        is_full: Any = self.budget_fraction == 1
+        patience = when(is_full, lambda: 1, guards.stall_patience)
+        rules = Rules(
+            guards.escape_after_rejections,
+            patience,
+            guards.accept_tolerance,
+            always_exact=False,
+            eager=self.timed,
+        )
         if self.cost_model == "structural" or self.measured is not None:
-            return self
+            return self, rules
         if is_traced((model, rows)) or is_tracing():
             raise TypeError(
                 "cost_model='measured' needs the host loop. Use 'structural' under a transform."
             )
-        return replace(self, measured=measured_costs(model, rows))
+        return replace(self, measured=measured_costs(model, rows)), rules
 
     def start(self, model: Any, rows: Rows, key: PRNGKeyArray) -> State:
-        expectation, normaliser = phases.full_pass(model, rows)
+        expectation, normaliser = phases.exact_pass(model, rows)
+        state = state_from(model, expectation, rows)
         memory = Memory(
             ledger=Ledger.empty(model.weights),
             normaliser=normaliser,
@@ -152,17 +170,22 @@ class BlockEM(Solver):
             stale=jnp.array(False),
             costs=structural_costs(model) if self.measured is None else self.measured,
             controller=cast(self.policy, rows.dtype),
+            audit=Audit.of(state),
         )
-        return State.of(model, expectation, rows, memory)
+        return replace(state, memory=memory)
 
-    def recover(self, state: State, refused: State) -> State:
+    def recover(self, state: State, refused: State) -> Memory:
         ledger = state.memory.ledger.refused(refused.memory.ledger)
-        return replace(
-            state, memory=state.memory._replace(ledger=ledger, controller=refused.memory.controller)
-        )
+        return state.memory._replace(ledger=ledger, controller=refused.memory.controller)
 
-    def details(self, state: State, rows: Rows) -> Controller | None:
-        return state.memory.controller
+    def finish(self, ending: Ending, last: State, rows: Rows) -> Ending:
+        audit = last.memory.audit
+        status, failed = _after_audit(ending, audit, self.safeguards.accept_tolerance)
+        state = when(failed, lambda: exact_state(audit.model, rows), ending.state)
+        return Ending(state, status, ending.tol, last.memory.controller)
+
+    def _step(self, state: State, rows: Rows) -> tuple[State, Report]:
+        return self.propose(state, rows) if self.timed else super()._step(state, rows)
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         if self.timed and is_traced(state):
@@ -196,7 +219,7 @@ class BlockEM(Solver):
     def _choose(self, state: State, rows: Rows) -> Choice:
         model, memory, options = state.model, state.memory, self.schedule
         ledger = memory.ledger
-        if model.has_statistics:  # their M-steps cost next to nothing beside a pass
+        if model.engine.has_statistics:  # their M-steps cost next to nothing beside a pass
             fresh = state.exact & options.lookahead & (ledger.rounds > 0) & (ledger.rejections == 0)
             ledger = ledger._replace(
                 gains=when(fresh, lambda: phases.gains_on_offer(state, rows), ledger.gains)
@@ -229,15 +252,15 @@ class BlockEM(Solver):
     ) -> tuple[State, Report]:
         before, after, restricted, exact, _ = passes
         plan, memory, weights = choice.plan, state.memory, state.model.weights
-        ledger, swept = schedule.record(
+        ledger, cycled = schedule.record(
             choice.ledger, plan, candidate.block_gains, exact, self.schedule
         )
         if self.freeze is not None:
-            ledger = schedule.freeze_vanished(ledger, weights, candidate.model.weights, self.freeze)
-        proposed = State.of(candidate.model, after.expectation, rows)
+            ledger = schedule.retire_vanished(ledger, weights, candidate.model.weights, self.freeze)
+        proposed = state_from(candidate.model, after.expectation, rows)
         q_gain = candidate.report.q_gain
         gain = jnp.where(candidate.certified, q_gain, proposed.objective - state.objective)
-        if state.model.has_prior:  # with no certificate, the log posterior gates every round
+        if has_prior(state.model):  # with no certificate, the log posterior gates every round
             q_gain = jnp.full_like(q_gain, jnp.nan)
         work = Work.of(plan, passes, choice.planned_exact, rows)
 
@@ -249,16 +272,6 @@ class BlockEM(Solver):
             controller = choose(
                 chose, controller.learn(choice.context, choice.arm, reward), controller
             )
-        memory = memory._replace(
-            ledger=ledger,
-            normaliser=after.normaliser,
-            split_for=plan.active & ~exact,
-            stale=restricted,
-            controller=controller,
-        )
-        rounding = jnp.where(
-            exact, proposed.rounding, jnp.maximum(proposed.rounding, state.rounding)
-        )
         receipt = BlockReceipt.of(
             plan,
             choice.ledger,
@@ -269,10 +282,37 @@ class BlockEM(Solver):
             q_gain,
             work,
         )
-        report = candidate.report._replace(
-            q_gain=q_gain, progress=jnp.abs(gain), completes_sweep=swept, receipt=receipt
+        rounding = jnp.maximum(proposed.rounding, jnp.where(exact, 0, state.rounding))
+        proposed = replace(proposed, exact=exact, rounding=rounding)
+        audit, failed = memory.audit.after(
+            proposed, receipt.certified_q_gain, self.safeguards.accept_tolerance
         )
-        return replace(proposed, exact=exact, rounding=rounding, memory=memory), report
+        memory = memory._replace(
+            ledger=ledger,
+            normaliser=after.normaliser,
+            split_for=plan.active & ~exact,
+            stale=restricted,
+            controller=controller,
+            audit=audit,
+        )
+        report = candidate.report._replace(
+            proof=int(Proof.Q_OR_OBJECTIVE),
+            q_gain=q_gain,
+            progress=jnp.abs(gain),
+            veto=jnp.where(failed, int(Verdict.AUDIT_FAILED), 0),
+            completes_cycle=cycled,
+            receipt=receipt,
+        )
+        return replace(proposed, memory=memory), report
+
+
+@program
+def _after_audit(ending: Ending, audit: Audit, tolerance: ArrayLike) -> tuple[Count, Flag]:
+    """The status, and whether it says that this audit or an earlier one failed."""
+    status = ending.status
+    is_latest = (status != Status.STOPPED_EARLY) & (status != Status.INVALID_INPUT)
+    failed = is_latest & audit.fails(ending.state, tolerance) | (status == Status.AUDIT_FAILED)
+    return first_true([(failed, Status.AUDIT_FAILED)], status), failed
 
 
 def _of_kind(value: Any, kind: type, name: str) -> Any:

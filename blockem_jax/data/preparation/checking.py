@@ -1,6 +1,6 @@
 """Checking data against a model: an error on the host, a flag under a JAX transform."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,29 +9,26 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.preparation.schema import Faults, Model
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.base import Source
 from blockem_jax.data.tiles import fold
-from blockem_jax.families.base import Faults
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.numerics.programs import program
-
-if TYPE_CHECKING:
-    from blockem_jax.models.base import LatentModel
 
 T = TypeVar("T")
 
 
-def refuse_rounded_columns(model: "LatentModel", unrounded: PyTree, dtype: np.dtype) -> None:
+def refuse_rounded_columns(model: Model, unrounded: PyTree, dtype: np.dtype) -> None:
     for path, table in jax.tree.leaves_with_path(unrounded):
-        if jnp.issubdtype(table.dtype, jnp.floating) or not model.keeps_integers:
-            rounding.refuse_columns(table, dtype, lambda n, at=path: model.explain(at, n)[0])  # type: ignore[misc]
+        if jnp.issubdtype(table.dtype, jnp.floating) or not model.schema.keeps_integers(path):
+            rounding.refuse_columns(table, dtype, lambda n, at=path: model.schema.explain(at, n)[0])  # type: ignore[misc]
 
 
-def refuse_rounded_clusters(model: "LatentModel", unrounded: PyTree, dtype: np.dtype) -> None:
+def refuse_rounded_clusters(model: Model, unrounded: PyTree, dtype: np.dtype) -> None:
     """Raise if `dtype` cannot resolve the model's components, or the rows around them."""
     if not is_traced((model, unrounded)) and rounding.any_can_round((model, unrounded), dtype):
-        model.refuse_rounding(unrounded, dtype)
+        model.schema.refuse_rounding(unrounded, dtype)
 
 
 def cast(model: T, dtype: np.dtype) -> T:
@@ -45,24 +42,24 @@ def cast(model: T, dtype: np.dtype) -> T:
     return jax.tree.map(convert, model)
 
 
-def working_type(model: "LatentModel", given: PyTree) -> np.dtype:
+def working_type(model: Model, given: PyTree) -> np.dtype:
     parameters = [leaf for leaf in jax.tree.leaves(model) if eqx.is_array(leaf)]
     return arrays.float_type(*parameters, *jax.tree.leaves(given))
 
 
-def checked(model: "LatentModel", source: Source) -> Data:
+def checked(model: Model, source: Source) -> Data:
     """The rows with their totals, and whether they and their weights are `valid`."""
     data = Data.of(source)
 
     def count_bad(tile: PyTree, _: Array) -> Array:
-        good = [jnp.all(ok) for ok in jax.tree.leaves(model.supports(tile))]
+        good = [jnp.all(ok) for ok in jax.tree.leaves(model.schema.supports(tile))]
         return (~jnp.all(jnp.array(good))).astype(jnp.int32)
 
     return replace(data, valid=data.valid & (fold(count_bad, data, data.width) == 0))
 
 
 @program
-def is_valid(model: "LatentModel", source: Source) -> Bool[Array, ""]:
+def is_valid(model: Model, source: Source) -> Bool[Array, ""]:
     return checked(model, source).valid
 
 
@@ -74,9 +71,7 @@ def refuse_total(total: Any, dtype: np.dtype) -> None:
         )
 
 
-def refuse_rows(
-    model: "LatentModel", source: Source, given: PyTree, name: str, first: int = 0
-) -> None:
+def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: int = 0) -> None:
     """Say why rows, which are numbered from `first`, are not valid."""
     rows, dtype = held_constant(source.batch), source.dtype
     if not source.is_local and jax.process_count() > 1:
@@ -94,25 +89,31 @@ def refuse_rows(
         )
     refuse_total(weights.sum(dtype=float), dtype)
     cells = zip(
-        jax.tree.leaves(model.supports(rows.values)), jax.tree.leaves_with_path(given), strict=True
+        jax.tree.leaves(model.schema.supports(rows.values)),
+        jax.tree.leaves_with_path(given),
+        strict=True,
     )
     for supported, (path, original) in cells:
         wrong = ~np.asarray(supported).reshape(len(weights), -1) & (weights > 0)[:, None]
         if wrong.any():
             row, column = np.unravel_index(wrong.argmax(), wrong.shape)
+            place = f"row {first + row}"
             value = np.ravel(np.asarray(held_constant(original))[row])[column]
-            label, rule = model.explain(path, int(column))
+            if supported.ndim > 2:  # a sequence, whose columns are on the last axis
+                step, column = np.divmod(column, supported.shape[-1])
+                place += f", step {step}"
+            label, rule = model.schema.explain(path, int(column))
             cure = f"{rule}, in {dtype}."
             if not np.isfinite(value):
                 cure = "Drop the row or fill in the value."
-                if np.isnan(value) and not model.keeps_integers:
+                if np.isnan(value) and not model.schema.keeps_integers(path):
                     cure += " To marginalise it instead, give `init` or the family missing=True."
             where = f"{name}{jax.tree_util.keystr(path)}"
-            raise ValueError(f"{where} has {value} at row {first + row}, column {label!r}. {cure}")
+            raise ValueError(f"{where} has {value} at {place}, column {label!r}. {cure}")
 
 
 @program
-def model_faults(model: "LatentModel") -> list[Faults]:
+def model_faults(model: Model) -> list[Faults]:
     """Everything that can be wrong with the parameters, the most basic first."""
     not_finite = {
         f"model{jax.tree_util.keystr(path)} is not finite at index {{index}}. "
@@ -124,11 +125,11 @@ def model_faults(model: "LatentModel") -> list[Faults]:
 
 
 @program
-def is_sound(model: "LatentModel") -> Bool[Array, ""]:
+def is_sound(model: Model) -> Bool[Array, ""]:
     return ~jnp.any(jnp.array([jnp.any(where) for where in jax.tree.leaves(model_faults(model))]))
 
 
-def refuse_model(model: "LatentModel") -> None:
+def refuse_model(model: Model) -> None:
     """Raise for the first fault in the parameters, unless a transform hides them."""
     sound = is_sound(model)
     if is_traced(sound) or sound:

@@ -1,7 +1,7 @@
 """The M-step of a mixture, for all of its components or only the active ones."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,24 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.tiles import Tile, scan_tiles
+from blockem_jax.families import constraints, protocols
 from blockem_jax.families.base import Evidence, Family, Gain, Mask
 from blockem_jax.families.kernel import PerComponent, Scores
 from blockem_jax.families.stacks import normalise, split
-from blockem_jax.models.mixture_pass import (
+from blockem_jax.models.mixture.parameters import M, rebuilt
+from blockem_jax.models.mixture.passes import (
     MixtureStatistics,
     all_scores,
     careful_kernels,
     given_labels,
     pass_width,
 )
-from blockem_jax.models.mixture_weights import Shares
+from blockem_jax.models.mixture.weights import Shares
 from blockem_jax.numerics.control import choose, lane_max, put, take
 from blockem_jax.numerics.elementary import safe_log, weighted
 
-if TYPE_CHECKING:
-    from blockem_jax.models.mixture import Mixture
-
 T = TypeVar("T")
+Index = slice | Int[Array, " some"]
 
 # Partial work comes in this many equal batches of components, so that shapes stay fixed.
 _BATCHES = 8
@@ -45,10 +45,10 @@ def active_batches(active: Mask) -> tuple[Int[Array, "batches width"], Int[Array
     return index.reshape(-1, width), lane_max((count + width - 1) // width)
 
 
-class Update(NamedTuple):
+class Update(NamedTuple, Generic[M]):
     """An E-step's outcome, and which components are to use it."""
 
-    model: "Mixture"
+    model: M
     statistics: MixtureStatistics
     rows: Rows
     active: Mask | None = None
@@ -57,18 +57,21 @@ class Update(NamedTuple):
     given: Float[Array, "rows components"] | None = None  # in place of the responsibilities
     smooth: bool = False  # see `Evidence`
 
-    def evidence(self, number: int, index: Any = slice(None)) -> Evidence:
+    def evidence(self, number: int, index: Index = slice(None)) -> Evidence:
         """For the components `index` of stack `number`."""
         model, rows = self.model, self.rows
         groups = model.groups
 
         def fold(body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
             if self.normaliser is None:
-                kernels = careful_kernels(model.weights, groups)
+                kernels = careful_kernels(model)
                 sizes = [group.n_components for group in groups]
             else:
                 own = split(model.weights, groups)[number][index]
-                kernels, sizes = [take(groups[number], index).kernel(safe_log(own))], [len(own)]
+                kernels, sizes = (
+                    [protocols.kernel(take(groups[number], index), safe_log(own))],
+                    [len(own)],
+                )
 
             def shares_in(tile: Tile) -> Scores:
                 normaliser, given = tile.beside
@@ -98,13 +101,13 @@ class Update(NamedTuple):
             smooth=self.smooth,
         )
 
-    def _for_active(self, number: int, work: Callable[[Any], T], otherwise: T) -> T:
+    def _for_active(self, number: int, work: Callable[[Index], T], otherwise: T) -> T:
         """`work(index)` for the active components of a stack, and `otherwise` for the rest."""
         groups = self.model.groups
         if self.active is None:
             return work(slice(None))
         active = split(self.active, groups)[number]
-        if groups[number].has_statistics:  # it never reads the rows, so gathering would not pay
+        if groups[number].traits.has_statistics:  # it reads no rows, so gathering would not pay
             return choose(active, work(slice(None)), otherwise)
         batches, n_batches = active_batches(active)
 
@@ -118,28 +121,32 @@ class Update(NamedTuple):
         total = self.rows.total_weight
         return Shares.of(self.model, self.statistics.counts, total, self.active)
 
-    def _live(self, number: int, index: Any) -> Mask:
+    def _live(self, number: int, index: Index) -> Mask:
         return split(self.model.weights, self.model.groups)[number][index] > 0
 
-    def maximise(self, boundary_step: ArrayLike | None = None) -> "Mixture":
+    def maximise(self, boundary_step: ArrayLike | None = None) -> M:
         def fitted(number: int, group: Family) -> Family:
-            def work(index: Any) -> Family:
+            def work(index: Index) -> Family:
                 old = take(group, index)
-                new = old.updated(self.evidence(number, index))
+                new = constraints.updated(old, self.evidence(number, index))
+                if not old.traits.has_prior:
+                    return new
                 # A prior alone would move padding.
-                return old.overlaid(new, self._live(number, index)) if old.has_prior else new
+                return constraints.constrained(old, new, self._live(number, index))
 
             return self._for_active(number, work, group)
 
         groups = [fitted(*entry) for entry in enumerate(self.model.groups)]
-        return self.model.rebuilt(self._shares.update(boundary_step), groups)
+        return rebuilt(self.model, self._shares.update(boundary_step), groups)
 
-    def gains(self, candidate: "Mixture") -> tuple[PerComponent, Float[Array, ""], Array]:
+    def gains(self, candidate: M) -> tuple[PerComponent, Float[Array, ""], Array]:
         """The gain in Q for each block and in total, and the size of the terms that cancel."""
 
         def group_gains(number: int, old: Family, new: Family) -> Gain:
-            def work(index: Any) -> Gain:
-                parts = take(old, index).gain(take(new, index), self.evidence(number, index))
+            def work(index: Index) -> Gain:
+                parts = constraints.gain(
+                    take(old, index), take(new, index), self.evidence(number, index)
+                )
                 return choose(self._live(number, index), parts, (jnp.zeros_like(parts[0]),) * 2)
 
             return self._for_active(

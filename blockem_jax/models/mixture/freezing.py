@@ -1,27 +1,24 @@
 """Freezing parts of a mixture, and counting the parameters that are left."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from blockem_jax.families import constraints
 from blockem_jax.families.stacks import split
+from blockem_jax.models.mixture.parameters import M, MixtureParameters, rebuilt
 from blockem_jax.numerics.control import replace
-
-if TYPE_CHECKING:
-    from blockem_jax.models.mixture import Mixture
-
-Model = TypeVar("Model", bound="Mixture")
 
 
 def _means(name: str, parameter: str) -> bool:
     return name == parameter or parameter.endswith(f".{name}") or parameter.startswith(f"{name}.")
 
 
-def freeze(model: Model, names: Sequence[str], components: Any) -> Model:
+def freeze(model: M, names: Sequence[str], components: Any) -> M:
     known = {name for group in model.groups for name in group.parameter_counts}
     for name in names:
         if name != "weights" and not any(_means(name, parameter) for parameter in known):
@@ -40,16 +37,20 @@ def freeze(model: Model, names: Sequence[str], components: Any) -> Model:
     own = [name for name in names if name != "weights"]
     wanted = {p for p in known if not names or any(_means(name, p) for name in own)}
     pairs = zip(model.groups, split(mask, model.groups), strict=True)
-    model = model.rebuilt(model.weights, [group.freezing(wanted, part) for group, part in pairs])
+    model = rebuilt(
+        model,
+        model.weights,
+        [constraints.with_frozen(group, wanted, part) for group, part in pairs],
+    )
     if "weights" not in names:
         return model
     return replace(model, frozen=mask if model.frozen is None else jnp.maximum(model.frozen, mask))
 
 
 @jax.jit
-def count_free(model: "Mixture") -> Int[Array, ""]:
+def count_free(model: MixtureParameters) -> Int[Array, ""]:
     live = model.weights > 0
     movable = live if model.frozen is None else live & (model.frozen == 0)
     pairs = zip(model.groups, split(live, model.groups), strict=True)
     weights = jnp.maximum(jnp.sum(movable, dtype=jnp.int32) - 1, 0)
-    return sum((group.count_free(own) for group, own in pairs), weights)
+    return sum((constraints.count_free(group, own) for group, own in pairs), weights)

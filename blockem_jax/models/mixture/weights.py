@@ -1,24 +1,22 @@
 """The M-step of the mixing weights, and what it adds to Q."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import PerComponent
+from blockem_jax.models.mixture.parameters import MixtureParameters, has_prior
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.special import best_rate, rate_gain
-
-if TYPE_CHECKING:
-    from blockem_jax.models.mixture import Mixture
 
 
 def full_update(counts: PerComponent) -> PerComponent:
     return best_rate(counts, jnp.sum(counts), counts)
 
 
-def pseudo_counts(model: "Mixture") -> PerComponent:
+def pseudo_counts(model: MixtureParameters) -> PerComponent:
     """What the prior adds. A weight of 0 is padding, and gets nothing."""
     if model.prior is None:
         return jnp.zeros_like(model.weights)
@@ -32,19 +30,26 @@ def shared_out(weights: PerComponent, wanted: PerComponent, movable: Mask) -> Pe
     return jnp.where(movable, best_rate(room * wanted, jnp.sum(wanted), weights), weights)
 
 
+def normalised(model: MixtureParameters, wanted: PerComponent) -> PerComponent:
+    """Weights in the ratios `wanted`, but for the frozen ones."""
+    if model.frozen is None:
+        return wanted / jnp.sum(wanted)
+    return shared_out(model.weights, wanted, model.frozen == 0)
+
+
 class Shares(NamedTuple):
     """The responsibilities that set the weights. Only those of `active` components are fresh."""
 
-    model: "Mixture"
+    model: MixtureParameters
     counts: PerComponent
     total: Float[Array, ""]
     active: Mask | None
 
     @classmethod
     def of(
-        cls, model: "Mixture", counts: PerComponent, total: Array, active: Mask | None
+        cls, model: MixtureParameters, counts: PerComponent, total: Array, active: Mask | None
     ) -> "Shares":
-        if model.has_prior:
+        if has_prior(model):
             # A weight that underflowed would take its component's prior out of the objective.
             least = jnp.where(model.weights > 0, jnp.finfo(counts.dtype).tiny, 0)
             extra = pseudo_counts(model)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,21 +11,18 @@ from blockem_jax.data import arrays, rounding
 from blockem_jax.data.feeds import Feed
 from blockem_jax.data.origins import Origin
 from blockem_jax.data.pieces import Piece, recut
+from blockem_jax.data.preparation import checking
+from blockem_jax.data.preparation.reading import read
+from blockem_jax.data.preparation.schema import Model
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sampling import Sample, is_trendless, row_bytes
 from blockem_jax.data.sources.base import Batch, count_rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.streamed import Streamed
 from blockem_jax.data.streams import Chunk, Stream
-from blockem_jax.models import checking
-from blockem_jax.models.reading import read
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
 from blockem_jax.numerics.hosting import Line
-
-if TYPE_CHECKING:
-    from blockem_jax.models.base import LatentModel
-
 
 STREAM_ON_HOST = (
     "A stream needs the host loop. Under a JAX transform pass an array in memory, or give "
@@ -33,13 +30,13 @@ STREAM_ON_HOST = (
 )
 
 
-def require_host(model: "LatentModel") -> None:
+def require_host(model: Model) -> None:
     if is_traced(model) or is_tracing():
         raise TypeError(STREAM_ON_HOST)
 
 
 class Reader:
-    def __init__(self, model: "LatentModel", stream: Stream, name: str, dtype: Any = None) -> None:
+    def __init__(self, model: Model, stream: Stream, name: str, dtype: Any = None) -> None:
         require_host(model)
         self.model, self.stream, self.name, self.dtype = model, stream, name, dtype
         self.layout: Any = None

@@ -1,6 +1,7 @@
 """The fused pass of a mixture: scores, normaliser, responsibilities and statistics, by tile."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -10,10 +11,12 @@ from jaxtyping import Array, Float, PyTree
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.tiles import Tile, scan_tiles
+from blockem_jax.families import protocols
 from blockem_jax.families.base import Family
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.stacks import all_features, fast_kernels, normalise, split
 from blockem_jax.models.base import Expectation
+from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.numerics.control import lane_max
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 
@@ -28,29 +31,21 @@ class MixtureStatistics(NamedTuple):
     groups: tuple[PyTree, ...]  # one entry for each stack of components
 
 
-def careful_kernels(weights: PerComponent, groups: Sequence[Family]) -> list[Kernel]:
-    log_weights = split(safe_log(weights), groups)
-    return [group.kernel(own) for group, own in zip(groups, log_weights, strict=True)]
+def careful_kernels(model: MixtureParameters) -> list[Kernel]:
+    logs = split(safe_log(model.weights), model.groups)
+    return list(map(protocols.kernel, model.groups, logs))
 
 
-def with_kernels(
-    weights: PerComponent, groups: Sequence[Family], rows: Rows, run: Callable[[list[Kernel]], T]
-) -> T:
+def with_kernels(model: MixtureParameters, rows: Rows, run: Callable[[list[Kernel]], T]) -> T:
     """`run` on the fastest kernels that are accurate for the components of positive weight."""
-
-    def carefully() -> T:
-        return run(careful_kernels(weights, groups))
-
-    if rows.total_rows < _FEWEST_FAST_ROWS:
-        return carefully()
-    kernels = fast_kernels(split(weights, groups), groups, rows.survey)
+    weights, kernels = split(model.weights, model.groups), []
+    if rows.total_rows >= _FEWEST_FAST_ROWS:
+        kernels = fast_kernels(list(map(safe_log, weights)), model.groups, rows.survey)
     if not kernels:
-        return carefully()
-    doubts = [
-        jnp.any(k.doubtful() & (own > 0))
-        for k, own in zip(kernels, split(weights, groups), strict=True)
-    ]
-    return jax.lax.cond(lane_max(jnp.any(jnp.stack(doubts))), carefully, lambda: run(kernels))
+        return run(careful_kernels(model))
+    doubts = [jnp.any(k.doubtful() & (own > 0)) for k, own in zip(kernels, weights, strict=True)]
+    doubted = lane_max(jnp.any(jnp.stack(doubts)))
+    return jax.lax.cond(doubted, lambda: run(careful_kernels(model)), partial(run, kernels))
 
 
 def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
@@ -87,12 +82,12 @@ def collect(kernels: Sequence[Kernel], sums: Sequence[PyTree]) -> MixtureStatist
 
 
 def pass_rounding(
-    weights: PerComponent, groups: Sequence[Family], kernels: Sequence[Kernel], rows: Rows
+    model: MixtureParameters, kernels: Sequence[Kernel], rows: Rows
 ) -> Float[Array, ""]:
-    total = jnp.asarray(epsilon(weights), weights.dtype)
-    parts = zip(split(weights, groups), groups, kernels, rows.survey, strict=True)
+    total = jnp.asarray(epsilon(model.weights), model.weights.dtype)
+    parts = zip(split(model.weights, model.groups), model.groups, kernels, rows.survey, strict=True)
     for own, group, kernel, survey in parts:
-        error = jnp.asarray(kernel.rounding() + group.coarseness(survey), own.dtype)
+        error = jnp.asarray(kernel.rounding() + protocols.score_rounding(group, survey), own.dtype)
         total += jnp.sum(weighted(own, error))
     return jax.lax.stop_gradient(total)
 
@@ -104,9 +99,26 @@ def tile_sums(
     return [kernel.sums(own_features, own_shares) for kernel, own_features, own_shares in parts]
 
 
-def sweep(
-    weights: PerComponent,
-    groups: Sequence[Family],
+def map_scores(
+    model: MixtureParameters, rows: Rows, reduce: Callable[[Scores], Array], relative: bool = False
+) -> Array:
+    """`reduce` of each row's scores. If `relative`, only their differences need be right."""
+
+    def run(kernels: list[Kernel]) -> Array:
+        def body(tile: Tile) -> TileOutput:
+            values = tile.values
+            if relative and len(model.groups) == 1:
+                values = protocols.informative(model.groups[0], values)
+            return TileOutput(per_row=reduce(all_scores(kernels, values, tile.labels)))
+
+        width = pass_width(kernels, [group.n_components for group in model.groups])
+        return scan_tiles(body, rows, width).per_row
+
+    return with_kernels(model, rows, run)
+
+
+def full_pass(
+    model: MixtureParameters,
     rows: Rows,
     keep_normaliser: bool = False,
     given: Float[Array, "rows components"] | None = None,
@@ -115,6 +127,7 @@ def sweep(
 
     Responsibilities that are `given` replace the model's own.
     """
+    groups = model.groups
 
     def run(kernels: list[Kernel]) -> tuple[Expectation, Array | None]:
         def body(tile: Tile) -> TileOutput:
@@ -130,7 +143,7 @@ def sweep(
 
         width = pass_width(kernels, [group.n_components for group in groups])
         (sums, total), normaliser = scan_tiles(body, rows, width, given)
-        rounding = pass_rounding(weights, groups, kernels, rows)
+        rounding = pass_rounding(model, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 
-    return with_kernels(weights, groups, rows, run)
+    return with_kernels(model, rows, run)

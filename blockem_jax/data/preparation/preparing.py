@@ -1,7 +1,7 @@
 """From the user's data to checked rows, wherever they are kept."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -9,21 +9,19 @@ from jaxtyping import PyTree
 
 from blockem_jax.data import arrays, rounding
 from blockem_jax.data.meshes import under_any_mesh
+from blockem_jax.data.preparation import checking
+from blockem_jax.data.preparation.checking import cast, working_type
+from blockem_jax.data.preparation.reading import Reading, read
+from blockem_jax.data.preparation.schema import Model
+from blockem_jax.data.preparation.streaming import Reader, count_stream, reader_of, require_host
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.data.sampling import sampled
 from blockem_jax.data.sources.base import Source, count_rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.sharded import Sharded, Split
 from blockem_jax.data.streams import Chunk, Stream, as_stream
-from blockem_jax.models import checking
-from blockem_jax.models.checking import cast, working_type
-from blockem_jax.models.reading import Reading, read
-from blockem_jax.models.streaming import Reader, count_stream, reader_of, require_host
 from blockem_jax.numerics.control import is_traced, replace
 from blockem_jax.numerics.programs import program
-
-if TYPE_CHECKING:
-    from blockem_jax.models.base import LatentModel
 
 T = TypeVar("T")
 
@@ -32,7 +30,7 @@ _MOST_ROWS = 2**31 - 2**24
 
 @under_any_mesh
 def prepare(
-    model: "LatentModel",
+    model: Model,
     data: Any,
     sample_weight: Any = None,
     labels: Any = None,
@@ -58,7 +56,7 @@ def prepare(
 
 
 def read_rows(
-    model: "LatentModel",
+    model: Model,
     chunk: Chunk,
     *,
     mesh: Any = None,
@@ -100,7 +98,7 @@ def read_rows(
 
 
 def placed(
-    model: "LatentModel",
+    model: Model,
     chunk: Chunk,
     name: str,
     mesh: Any = None,
@@ -138,7 +136,7 @@ def given_data(rows: Rows) -> Any:
     return rows.values if rows.origin is None else rows.origin.restored(rows.values)
 
 
-def unrounded_rows(model: "LatentModel", data: Any, reading: Reading) -> PyTree:
+def unrounded_rows(model: Model, data: Any, reading: Reading) -> PyTree:
     """What there is of the rows from before they were rounded, as `model` reads them."""
     if not isinstance(data, Rows) or data.origin is None or data.origin.unrounded is None:
         given = reading.origin.unrounded
@@ -150,41 +148,41 @@ def unrounded_rows(model: "LatentModel", data: Any, reading: Reading) -> PyTree:
     return given if rounding.any_can_round(given, reading.dtype) else None
 
 
-def refuse_rounded_model(model: "LatentModel", rows: Rows) -> None:
+def refuse_rounded_model(model: Model, rows: Rows) -> None:
     """A column can be wide overall, yet too coarsely rounded for the clusters found in it."""
     origin = reader.origin if (reader := reader_of(rows)) else rows.origin
     checking.refuse_rounded_clusters(model, origin and origin.unrounded, rows.dtype)
 
 
-def finished(outcome: T, model: "LatentModel", rows: Rows) -> T:
+def finished(outcome: T, model: Model, rows: Rows) -> T:
     """The end of a call that has used `model` on rows which it does not keep."""
     jax.block_until_ready(outcome)
     refuse_rounded_model(model, rows)
     return outcome
 
 
-def suits(model: "LatentModel", rows: Rows, dtype: np.dtype | None = None) -> bool:
+def suits(model: Model, rows: Rows, dtype: np.dtype | None = None) -> bool:
     """Whether `model` would have read, checked and measured these rows just as they are."""
     wanted = working_type(model, rows.stand_in) if dtype is None else dtype
     if rows.checked_for != _structure(model) or rows.dtype != wanted:
         return False
-    model.check_shapes(rows.source.held.values)
+    model.schema.check_shapes(rows.source.held.values)
     return True
 
 
-def _structure(model: "LatentModel") -> Hashable:
+def _structure(model: Model) -> Hashable:
     """All that decides how a model reads, checks and measures rows. Its size does not."""
     leaves, structure = jax.tree.flatten(model)
     return structure, tuple(np.shape(leaf)[1:] for leaf in leaves)
 
 
 @program
-def _measure(model: "LatentModel", source: Source, labels_hold: Any) -> tuple[Data, PyTree]:
+def _measure(model: Model, source: Source, labels_hold: Any) -> tuple[Data, PyTree]:
     data = checking.checked(model, source)
     facts = replace(data, source=None, valid=data.valid & labels_hold)  # returning rows copies them
-    return source.everywhere((facts, model.survey(data)))
+    return source.everywhere((facts, model.schema.survey(data)))
 
 
 @program
-def _survey(model: "LatentModel", data: Data) -> PyTree:
-    return model.survey(data)
+def _survey(model: Model, data: Data) -> PyTree:
+    return model.schema.survey(data)

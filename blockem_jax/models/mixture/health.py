@@ -6,9 +6,10 @@ from jaxtyping import Array, Int, PyTree
 
 from blockem_jax.data.fingerprints import row_hashes
 from blockem_jax.data.tiles import fold
+from blockem_jax.families import protocols
 from blockem_jax.models.base import Health
-from blockem_jax.models.mixture_pass import all_scores, careful_kernels, pass_width
-from blockem_jax.models.mixture_update import Update
+from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
+from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import when
 from blockem_jax.numerics.programs import program
 
@@ -25,7 +26,7 @@ def diagnose(update: Update) -> Health:
 def _floored(update: Update) -> tuple[Array, Array, Array]:
     """Which components need a floor, which in more directions than the data, and any of those."""
     directions = [
-        group.floored_directions(update.evidence(number))
+        protocols.floored_directions(group, update.evidence(number))
         for number, group in enumerate(update.model.groups)
     ]
     alive = update.statistics.counts >= update.rows.lightest / 2
@@ -38,9 +39,9 @@ def _on_a_handful(update: Update, suspect: Array) -> Array:
     """Whether any `suspect` component rests on a handful of distinct rows."""
     groups = update.model.groups
     sizes = [group.n_components for group in groups]
-    handful = np.repeat([group.least_rows + _SPARE_ROWS for group in groups], sizes)
+    handful = np.repeat([group.traits.least_rows + _SPARE_ROWS for group in groups], sizes)
     buckets = 16 * int(handful.max())
-    kernels = careful_kernels(update.model.weights, groups)
+    kernels = careful_kernels(update.model)
 
     def occupancy(values: PyTree, weights: Array) -> Int[Array, "components buckets"]:
         labels = jnp.argmax(all_scores(kernels, values), axis=0)

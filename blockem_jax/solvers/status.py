@@ -7,9 +7,12 @@ import traceback
 import warnings
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from blockem_jax.data.registry import saveable
 
 
+@saveable
 class Status(enum.IntEnum):
     """Why a fit stopped. Compare with `==`, which also works on batches and traced values."""
 
@@ -34,6 +37,9 @@ class Status(enum.IntEnum):
         """What happened, and what to do about it."""
         return _MESSAGES[self]
 
+
+# The status of a fit that nothing has stopped yet. No result has it.
+RUNNING = -1
 
 _MESSAGES = {
     Status.CONVERGED: "The estimated gain still to come is under tol. Lower tol to go further.",
@@ -78,6 +84,13 @@ _MESSAGES = {
         "Start from components that differ, as init gives."
     ),
 }
+
+
+def first_true(cases: list[tuple[ArrayLike, int]], otherwise: ArrayLike) -> Int[Array, ""]:
+    code = jnp.asarray(otherwise, jnp.int32)
+    for condition, value in reversed(cases):
+        code = jnp.where(condition, int(value), code)
+    return code
 
 
 def has_failed(status: ArrayLike) -> Bool[Array, "..."]:

@@ -1,0 +1,66 @@
+"""What preparing data needs from a model."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Generic, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import Array, Bool, PyTree
+
+from blockem_jax.data.rows import Data
+from blockem_jax.data.tables import read_arrays
+
+M = TypeVar("M", covariant=True)
+
+# Maps a message to where it applies. The message may use {index}, the first such place.
+Faults = dict[str, Bool[Array, "..."]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema(Generic[M]):
+    """How a model reads, checks and measures its data. By default it takes any finite arrays."""
+
+    model: M
+
+    def read(self, data: object, name: str) -> PyTree:
+        """The user's data as arrays with one leading row axis."""
+        return read_arrays(data, name)
+
+    def keeps_integers(self, path: KeyPath) -> bool:
+        """Whether integers in that part of the data stay so, rather than taking the fit's type."""
+        return True
+
+    def check_shapes(self, values: PyTree) -> None:
+        """Raise if the shapes of the model, or of `values` unless that is None, are wrong."""
+
+    def supports(self, values: PyTree) -> PyTree:
+        """For each cell, whether the model can score it."""
+        return jax.tree.map(jnp.isfinite, values)
+
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
+        """The name of a refused cell's column, and what belongs there."""
+        return column, f"{type(self.model).__name__} cannot score that"
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        """Raise if `dtype` is too coarse for the structure that the model has found."""
+
+    def survey(self, rows: Data | None) -> PyTree:
+        """Anything to measure once for a fit; it comes back as `rows.survey`."""
+        return None
+
+    @property
+    def n_labels(self) -> int:
+        """How many values a row's known label can take."""
+        return 0
+
+
+class Model(Protocol):
+    """A pytree of parameters, as far as its data is concerned."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    def faults(self) -> Faults: ...

@@ -1,0 +1,47 @@
+"""How a mixture reads, checks and measures its data: as its families do."""
+
+from collections.abc import Hashable
+
+import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import PyTree
+
+from blockem_jax.data.preparation.schema import Schema
+from blockem_jax.data.rows import Data
+from blockem_jax.families import protocols, stacks
+from blockem_jax.models.mixture.parameters import MixtureParameters
+
+
+class MixtureSchema(Schema[MixtureParameters]):
+    def read(self, data: object, name: str) -> PyTree:
+        return protocols.read(stacks.reader(self.model.groups), data, name)
+
+    def keeps_integers(self, path: KeyPath) -> bool:
+        return False
+
+    def check_shapes(self, values: PyTree) -> None:
+        for group in self.model.groups:
+            protocols.check_shapes(group, values)
+        shape, size = self.model.weights.shape, sum(g.n_components for g in self.model.groups)
+        if shape != (size,) or size == 0:
+            raise ValueError(
+                f"weights has shape {shape}, and there are {size} components. "
+                "A mixture needs at least one component, and one weight for each."
+            )
+
+    def supports(self, values: PyTree) -> PyTree:
+        return stacks.accepts(self.model.groups, values)
+
+    def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
+        return protocols.explain(self.model.groups[0], path, column)
+
+    def refuse_rounding(self, given: PyTree, dtype: np.dtype) -> None:
+        for group in self.model.groups:
+            protocols.refuse_rounding(group, given, dtype)
+
+    def survey(self, rows: Data | None) -> tuple[PyTree, ...]:
+        return tuple(protocols.survey(group, rows) for group in self.model.groups)
+
+    @property
+    def n_labels(self) -> int:
+        return self.model.n_components
