@@ -1,7 +1,7 @@
 """Making `fit` run as scikit-learn's does: from the very start given, and over several calls."""
 
 import hashlib
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ class Pause(Journal):
         self.run = progress[0]
 
 
-def digest(*parts: Any) -> bytes:
+def digest(*parts: object) -> bytes:
     """Of arrays by their contents, and of anything else by its `repr`."""
     total = hashlib.sha256()
     for part in parts:

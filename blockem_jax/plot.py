@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from blockem_jax.data.streams import DataLike
+from blockem_jax.families.base import Family
+
 try:
     import matplotlib.pyplot as plt
 except ImportError as error:
@@ -33,9 +36,10 @@ def _axes(ax: Axes | None, whole_x: bool = True, **labels: str) -> Axes:
 
 
 def objective(fits: Any, ax: Axes | None = None) -> Axes:
-    """A result's objective against rounds, or a dictionary of results by name.
+    """The objective against rounds, for `fits`: one result, or a dictionary of them by name.
 
     For time in place of rounds, give the list that `fit(..., callback=rounds.append)` filled.
+    Returns the axes `ax`, or new ones.
     """
     named = fits if isinstance(fits, Mapping) else {None: fits}
     kinds = {isinstance(fit, bem.Result) for fit in named.values()}
@@ -58,7 +62,10 @@ def objective(fits: Any, ax: Axes | None = None) -> Axes:
 
 
 def schedule(result: bem.Result, ax: Axes | None = None) -> Axes:
-    """Which components each round of block EM updated, coloured by their gain."""
+    """Which components each round of a block EM `result` updated, coloured by their gain.
+
+    Returns the axes `ax`, or new ones.
+    """
     receipt: Any = result.history.receipt
     if not hasattr(receipt, "active"):
         raise ValueError("Only a fit by BlockEM has a schedule.")
@@ -81,12 +88,15 @@ def schedule(result: bem.Result, ax: Axes | None = None) -> Axes:
 
 
 def density(
-    model: bem.Mixture, x: Any, columns: Sequence[Hashable] | None = None, ax: Axes | None = None
+    model: bem.Mixture,
+    x: DataLike,
+    columns: Sequence[Hashable] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """The fit over the data: curves for one column, and for two, ellipses at 1 and 2 widths.
+    """`model` over the data `x`: curves for one column, and for two, ellipses at 1 and 2 widths.
 
     `columns` picks among those of a Gaussian or t, alone or in a `Product`; the default is its
-    first two. Any other mixture must have a single column.
+    first two. Any other mixture must have a single column. Returns the axes `ax`, or new ones.
     """
     x = collected(x)
     family, values = model.groups[0], read(model, Chunk(x), "x").origin.unrounded
@@ -131,7 +141,7 @@ def density(
     return ax
 
 
-def _shapes(family: Any) -> tuple[np.ndarray, np.ndarray] | None:
+def _shapes(family: Family) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(family, bem.StudentT):
         return np.asarray(family.mean, float), np.asarray(family.scale, float)
     if isinstance(family, bem.Gaussian | bem.DiagonalGaussian | bem.SphericalGaussian):
@@ -139,7 +149,7 @@ def _shapes(family: Any) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-def _marginal(model: bem.Mixture, family: Any, chosen: list[int]) -> bem.Mixture:
+def _marginal(model: bem.Mixture, family: Family, chosen: list[int]) -> bem.Mixture:
     shapes = _shapes(family)
     assert shapes is not None
     mean, matrix = shapes
@@ -169,9 +179,10 @@ def _curves(ax: Axes, model: bem.Mixture, table: np.ndarray) -> Axes:
 def population(
     result: bem.Result, parameter: Callable[[Any], Any] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """windowEM's last epoch: each block's own estimate, the rolling average and the final value.
+    """A windowEM `result`: each block's last estimate, the rolling average and the final value.
 
     `parameter` picks numbers from a model. The default is the mixture's weights.
+    Returns the axes `ax`, or new ones.
     """
     if not isinstance(result.details, bem.Population):
         raise ValueError("Only a fit by WindowEM has a population.")
@@ -194,7 +205,10 @@ def population(
 
 
 def sweep(found: bem.Sweep, criterion: str | None = None, ax: Axes | None = None) -> Axes:
-    """A criterion against K for each family. Spikes, which would set the scale, are left out."""
+    """A `criterion` against K for each family in the sweep `found`, by default the one it used.
+
+    Spikes, which would set the scale, are left out. Returns the axes `ax`, or new ones.
+    """
     criterion = criterion or found.criterion
     table = {name: np.array(column) for name, column in found.table.items()}
     label = "held-out log-likelihood a row" if criterion == "held_out" else criterion.upper()
@@ -215,7 +229,10 @@ def sweep(found: bem.Sweep, criterion: str | None = None, ax: Axes | None = None
 
 
 def spectrum(cells: Any, populations: Sequence[int] = (0, 1), ax: Axes | None = None) -> Axes:
-    """A `Spectrum` or an array of counts, summed over all but up to two `populations`."""
+    """`cells`, a `Spectrum` or an array of counts, summed over all but up to two `populations`.
+
+    Returns the axes `ax`, or new ones.
+    """
     table = np.asarray(getattr(cells, "probabilities", cells), float)
     kept = list(populations[:2]) if table.ndim > 1 else [0]
     table = np.einsum(table, list(range(table.ndim)), kept)

@@ -11,6 +11,9 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.streams import DataLike
+
 try:
     from sklearn import mixture
 except ImportError as error:
@@ -75,10 +78,10 @@ class GaussianMixture(mixture.GaussianMixture):
         max_iter: int = 100,
         n_init: int = 1,
         init_params: str = "kmeans",
-        weights_init: Any = None,
-        means_init: Any = None,
-        precisions_init: Any = None,
-        random_state: Any = None,
+        weights_init: Numbers | None = None,
+        means_init: Numbers | None = None,
+        precisions_init: Numbers | None = None,
+        random_state: int | np.random.RandomState | None = None,
         warm_start: bool = False,
         verbose: int = 0,
         verbose_interval: int = 10,
@@ -108,7 +111,7 @@ class GaussianMixture(mixture.GaussianMixture):
         tags.array_api_support = False
         return tags
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: DataLike, y: object = None, sample_weight: Numbers | None = None) -> Self:
         x, weights = self._checked(X, sample_weight, first=True)
         with jax.enable_x64(x.dtype == np.float64):
             fitted = (self._continued if self._is_warm else self._best_start)(x, weights)
@@ -120,10 +123,14 @@ class GaussianMixture(mixture.GaussianMixture):
             warnings.warn_explicit(_NOT_CONVERGED, ConvergenceWarning, *place)
         return self
 
-    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+    def fit_predict(
+        self, X: DataLike, y: object = None, sample_weight: Numbers | None = None
+    ) -> np.ndarray:
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
-    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: DataLike, y: object = None, sample_weight: Numbers | None = None
+    ) -> Self:
         """One step of `OnlineEM`. The first batch also gives the start, unless there is a fit."""
         is_fitted = hasattr(self, "converged_")
         x, weights = self._checked(X, sample_weight, first=not is_fitted)
@@ -143,22 +150,22 @@ class GaussianMixture(mixture.GaussianMixture):
         self.lower_bounds_.append(self.lower_bound_)
         return self
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: DataLike) -> np.ndarray:
         return self._log_prob(self._readable(X))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: DataLike) -> np.ndarray:
         x = self._readable(X)
         if self._suits_numpy(x):
             return self._estimate_weighted_log_prob(x).argmax(axis=1)
         return self._by_jax(x, bem.Mixture.predict).astype(np.intp)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: DataLike) -> np.ndarray:
         x = self._readable(X)
         if self._suits_numpy(x):
             return np.exp(self._estimate_log_prob_resp(x)[1])
         return self._by_jax(x, bem.Mixture.posterior)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: DataLike, y: object = None, sample_weight: Numbers | None = None) -> float:
         return self._score(self._readable(X), sample_weight)
 
     @property
@@ -166,7 +173,9 @@ class GaussianMixture(mixture.GaussianMixture):
         """The fit as a blockem_jax `Mixture`."""
         return self._mixture(bem.Mixture, self._parameters(), self._dtype)
 
-    def _checked(self, X: Any, sample_weight: Any, first: bool) -> tuple[np.ndarray, Any]:
+    def _checked(
+        self, X: DataLike, sample_weight: Numbers | None, first: bool
+    ) -> tuple[np.ndarray, Any]:
         self._validate_params()
         x = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=1 + first, reset=first)
         if first:
@@ -187,7 +196,7 @@ class GaussianMixture(mixture.GaussianMixture):
         return self.warm_start and hasattr(self, "converged_")
 
     @under_any_mesh
-    def _best_start(self, x: np.ndarray, weights: Any) -> Self:
+    def _best_start(self, x: np.ndarray, weights: np.ndarray | None) -> Self:
         """A fitted copy. Starts run one by one, so that none depends on how many there are."""
         given = [self.weights_init, self.means_init, self.precisions_init]
         if self.precisions_init is not None:
@@ -218,7 +227,7 @@ class GaussianMixture(mixture.GaussianMixture):
             raise failure
         return best
 
-    def _starter(self, x: np.ndarray, weights: Any, is_free: bool) -> Starter:
+    def _starter(self, x: np.ndarray, weights: np.ndarray | None, is_free: bool) -> Starter:
         size = width = self.n_components
         if is_free and len(x) <= _PADDED_ROWS[1]:
             width = max(_FEWEST_COMPONENTS, 1 << (size - 1).bit_length())
@@ -227,7 +236,7 @@ class GaussianMixture(mixture.GaussianMixture):
         return Starter.of(family, chunk, width, method=method, **self._options).with_live(size)
 
     @under_any_mesh
-    def _continued(self, x: np.ndarray, weights: Any) -> Self:
+    def _continued(self, x: np.ndarray, weights: np.ndarray | None) -> Self:
         """A copy after a warm start."""
         key = _next_key(check_random_state(self.random_state))
         if (run := self._carried_for(x, weights, self.solver)) is not None:
@@ -244,7 +253,7 @@ class GaussianMixture(mixture.GaussianMixture):
         self,
         start: list[Any],
         x: np.ndarray,
-        weights: Any,
+        weights: np.ndarray | None,
         key: jax.Array,
         n_rounds: int,
         rows: Rows | None = None,
@@ -297,10 +306,10 @@ class GaussianMixture(mixture.GaussianMixture):
 
     # A solver's state holds from call to call, until its context or the attributes change.
 
-    def _carry(self, state: Any, *context: Any) -> None:
+    def _carry(self, state: Any, *context: object) -> None:
         self._carried: Any = self._identity(context), jax.device_get(state)
 
-    def _carried_for(self, *context: Any) -> Any:
+    def _carried_for(self, *context: object) -> Any:
         carried = getattr(self, "_carried", None)
         return carried[1] if carried and carried[0] == self._identity(context) else None
 
@@ -347,7 +356,7 @@ class GaussianMixture(mixture.GaussianMixture):
 
     # Scoring
 
-    def _readable(self, X: Any) -> np.ndarray:
+    def _readable(self, X: DataLike) -> np.ndarray:
         check_is_fitted(self)
         return validate_data(self, X, dtype=_FLOATS, reset=False)
 
@@ -377,7 +386,7 @@ def _parts(model: bem.Mixture) -> list[np.ndarray]:
     return [np.array(a) for a in (model.weights, family.mean, getattr(family, family.spread_name))]
 
 
-def _padded(x: np.ndarray, weights: Any) -> tuple[np.ndarray, Any]:
+def _padded(x: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Any]:
     if len(x) > _PADDED_ROWS[1]:
         return x, weights
     spare = max(_PADDED_ROWS[0], 1 << (len(x) - 1).bit_length()) - len(x)

@@ -91,7 +91,8 @@ def test_a_solver_of_your_own_is_quicker_than_em_and_its_result_can_be_saved(tmp
     assert result.history.receipt.factor.max() > 2
     assert result.history.gain.min() > -1e-5
     bem.save(path, result)
-    assert eqx.tree_equal(bem.load(path), result)
+    assert isinstance(bem.load(path).history.receipt, overrelaxed.Stretch)
+    assert_close(bem.load(path), result, 0)
 
 
 def test_a_shared_parameter_is_counted_once_and_accelerated():

@@ -1,22 +1,24 @@
 """Standard errors and intervals, by refitting under resampled weights."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.analysis.printing import as_text, named_numbers
 from blockem_jax.analysis.weighting import Weighting, WeightKind
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import refuse_rounded_model
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.restarts import count_lanes, in_batches
 from blockem_jax.fitting.rounds import advance, begin
@@ -37,27 +39,40 @@ _TOTAL_TOL = 0.01
 
 @saveable
 class Bootstrap(eqx.Module):
-    """Refits of `model`. The summaries are model-shaped, and leave out those that failed."""
+    """What `bootstrap` returns. Its summaries are model-shaped, and leave out failed refits.
+
+    - `model`: the fit that was resampled.
+    - `replicates`: the refits, as one model with a leading axis, and components in the same order.
+    - `status`: the `Status` of each refit.
+    """
 
     model: Any
-    replicates: Any  # with a leading axis, and components in the order of `model`'s
+    replicates: Any
     status: Int[Array, " replicates"]
 
-    def _values(self, statistic: Any) -> Any:
+    def _values(self, statistic: Callable[[Any], PyTree] | None) -> Any:
         return self.replicates if statistic is None else jax.vmap(statistic)(self.replicates)
 
-    def standard_error(self, statistic: Any = None) -> Any:
-        """Of each parameter, or of a traceable function of the model."""
+    def standard_error(self, statistic: Callable[[Any], PyTree] | None = None) -> Any:
+        """That of each parameter, or of `statistic`, a traceable function of the model."""
         return _summary(self._values(statistic), self.status, None)
 
-    def interval(self, level: float = 0.95, statistic: Any = None) -> tuple[Any, Any]:
-        """The low and the high end of the percentile interval."""
+    def interval(
+        self, level: float = 0.95, statistic: Callable[[Any], PyTree] | None = None
+    ) -> tuple[Any, Any]:
+        """The low and the high end of the percentile interval that covers a share `level`.
+
+        `statistic` is as in `standard_error`.
+        """
         tail = (1 - as_real(level, "level", high=1, open_low=True)) / 2
         values = self._values(statistic)
         return _summary(values, self.status, tail), _summary(values, self.status, 1 - tail)
 
     def table(self, level: float = 0.95) -> dict[str, list[Any]]:
-        """One row for each number in the model, as columns that a dataframe library takes."""
+        """One row for each number in the model, with its interval at this `level`.
+
+        It is a dictionary of columns, which any dataframe library takes.
+        """
         models = jax.device_get((self.model, self.standard_error(), *self.interval(level)))
         names = ("parameter", "estimate", "standard_error", "low", "high")
         rows = [
@@ -71,7 +86,7 @@ class Bootstrap(eqx.Module):
 
 
 @jax.jit
-def _summary(values: Any, status: Array, quantile: float | None) -> Any:
+def _summary(values: PyTree, status: Array, quantile: float | None) -> Any:
     """That quantile over the replicates that did not fail, or else their standard deviation."""
 
     def of_leaf(leaf: Array) -> Array:
@@ -88,17 +103,17 @@ def _summary(values: Any, status: Array, quantile: float | None) -> Any:
 @under_any_mesh
 def bootstrap(
     model: LatentModel,
-    data: Any,
+    data: DataLike,
     n_replicates: int = 200,
     *,
     key: PRNGKeyArray | None = None,
     solver: Solver | None = None,
-    sample_weight: Any = None,
+    sample_weight: Numbers | None = None,
     weight_kind: WeightKind | None = None,
-    labels: Any = None,
+    labels: Numbers | None = None,
     max_rounds: int = MAX_ROUNDS,
 ) -> Bootstrap:
-    """Refit a fitted `model` on `n_replicates` resamples of the rows, many at a time.
+    """Refit a fitted `model` on `n_replicates` resamples of `data`, many at a time.
 
         low, high = bem.bootstrap(result.model, x).interval(0.95)
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from blockem_jax.data.arrays import as_numbers, float_type, to_device
 from blockem_jax.data.preparation.checking import refuse_model, refuse_rounded_clusters
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import DataLike
 from blockem_jax.data.tiles import map_rows
 from blockem_jax.families.base import Family
 from blockem_jax.families.gaussian import missing
@@ -28,11 +29,12 @@ from blockem_jax.numerics.products import product
 
 
 def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
-    """The mixture over the other columns, given one value for some. Use `vmap` for many.
+    """The Gaussian mixture `model` over its other columns, once some are known.
 
         bem.condition(model, {0: 1.5, 2: -0.3})
 
-    Columns go by number, or by name if the model was fitted to a table.
+    `given` maps columns to one value each; use `vmap` for many. Columns go by number, or by name if
+    the model was fitted to a table.
     """
     family = getattr(model, "components", None)
     if not isinstance(family, AbstractGaussian):
@@ -75,10 +77,11 @@ def _conditioned(model: Mixture, given: dict[int, Array]) -> Mixture:
     return Mixture(weights[:, 0], type(family)(mean, spread, columns=columns))
 
 
-def impute(model: Mixture, x: Any) -> PyTree:
+def impute(model: Mixture, x: DataLike) -> PyTree:
     """`x` with each NaN in a Gaussian's columns replaced by its mean, given the rest of the row.
 
-    For regression, make the column to predict NaN. A `Product` gives one array for each part.
+    `model` is a mixture of Gaussians, or of a `Product`, which gives one array for each part. For
+    regression, make the column to predict NaN.
     """
     family = getattr(model, "components", None)
     parts = family.parts if isinstance(family, Product) else [family]

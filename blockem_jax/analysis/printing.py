@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from blockem_jax.families.composite import Composite
 from blockem_jax.models.mixture.model import Mixture
@@ -22,7 +23,7 @@ def as_text(table: Mapping[str, Sequence[Any]]) -> str:
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
-def named_numbers(node: Any, prefix: str = "") -> Iterator[tuple[str, float]]:
+def named_numbers(node: PyTree, prefix: str = "") -> Iterator[tuple[str, float]]:
     """Each parameter's entries, named by part, column and category where those have names."""
     if isinstance(node, Mixture):
         yield from named_numbers({"weights": node.weights}, prefix)

@@ -10,19 +10,20 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
 from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.data.tables import collected
 from blockem_jax.data.tiles import Tile, scan_tiles
-from blockem_jax.families.base import Recipe
+from blockem_jax.families.base import FamilyLike, Recipe
 from blockem_jax.families.stacks import normalise
 from blockem_jax.fitting.host import progress_bar
 from blockem_jax.fitting.ranking import Marks
@@ -46,19 +47,26 @@ _FIRST_WIDTH = 16
 @saveable
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sweep:
-    """One fit for each family and K. `pandas.DataFrame(sweep.table)` makes a dataframe of it."""
+    """What `sweep` returns: one fit for each family and K.
+
+    - `table`: their scores, as a dictionary of columns that `pandas.DataFrame` takes.
+    - `results`: the `Result` for each row of the table.
+    - `criterion`, `best_row`: the column by which they were ranked, and the row that won.
+    """
 
     table: dict[str, list[Any]]
-    results: list[Result]  # one for each row of the table
+    results: list[Result]
     criterion: str
     best_row: int
 
     @property
     def best(self) -> Result:
+        """The result that won."""
         return self.results[self.best_row]
 
     @property
     def model(self) -> Mixture:
+        """The model that won."""
         return self.best.model
 
     def __repr__(self) -> str:
@@ -68,30 +76,32 @@ class Sweep:
 
 @under_any_mesh
 def sweep(
-    families: Any,
-    x: Any,
+    families: FamilyLike,
+    x: DataLike,
     n_components: Iterable[int],
     *,
     key: PRNGKeyArray | None = None,
     n_restarts: int = 8,
     criterion: Criterion = "bic",
-    validation: Any = None,
-    sample_weight: Any = None,
+    validation: DataLike | None = None,
+    sample_weight: Numbers | None = None,
     weight_kind: WeightKind | None = None,
-    labels: Any = None,
+    labels: Numbers | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
-    """`fit_restarts` for each K in `n_components`, and each family if `families` is a list.
+    """Fit `x` with each K in `n_components`, rank the fits, and return them as a `Sweep`.
 
         model = bem.sweep([bem.Gaussian, bem.DiagonalGaussian], x, range(1, 9)).model
 
-    The lowest `criterion` wins, or for "held_out" the highest likelihood of `validation`. As in
-    `best`, failed fits and spikes on a few rows lose to all others.
-
-    `weight_kind` says what `sample_weight` holds, which sets the number of rows in the criteria:
-    "counts" of repeated rows, or "sampling" weights. Whole numbers are counts unless it says
-    otherwise. `progress` forces the bar on or off. Other options go to `fit_restarts`.
+    - `families`: a family as `init` takes it, or a list of them to compare.
+    - `criterion`: the lowest wins, or for "held_out" the highest likelihood of `validation`. As in
+      `best`, failed fits and spikes on a few rows lose to all others.
+    - `weight_kind` says what `sample_weight` holds, which sets the number of rows in the criteria:
+      "counts" of repeated rows, or "sampling" weights. Whole numbers are counts unless it says
+      otherwise.
+    - `progress` forces the bar on or off.
+    - `key`, `n_restarts`, `labels` and any other `options` go to `fit_restarts`.
     """
     if criterion not in ("bic", "aic", "icl", "held_out"):
         raise ValueError(f"criterion must be 'bic', 'aic', 'icl' or 'held_out', not {criterion!r}.")
@@ -166,7 +176,7 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]
 
 
 def without_padding(result: Result, size: int) -> Result:
-    def trimmed(tree: Any) -> Any:
+    def trimmed(tree: PyTree) -> Any:
         return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:size]), tree)
 
     return replace(result, model=trimmed(result.model), collapsed=trimmed(result.collapsed))
@@ -198,7 +208,7 @@ def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
     return scan_tiles(body, rows, pass_width(kernels, [model.n_components])).total
 
 
-def _name(family: Any) -> str:
+def _name(family: FamilyLike) -> str:
     if isinstance(family, Recipe):
         shown = (
             k if v is True else f"{k}={v!s}" if np.isscalar(v) else k

@@ -1,18 +1,28 @@
 """Turning what users pass into arrays, without silently changing their numbers."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float
 
 from blockem_jax.numerics.control import is_traced
 
 AnyArray = Array | np.ndarray
 
 
-def as_numbers(values: Any, name: str) -> AnyArray:
+class HasArray(Protocol):
+    def __array__(self) -> np.ndarray: ...
+
+
+# Whatever NumPy would make an array of.
+Numbers = ArrayLike | HasArray | Sequence["Numbers"]
+
+
+def as_numbers(values: object, name: str) -> AnyArray:
     """An array of real numbers, left where it is and in its own type."""
     if isinstance(values, list | tuple) and is_traced(values):
         values = jnp.asarray(values)
@@ -39,7 +49,7 @@ def as_numbers(values: Any, name: str) -> AnyArray:
     return values
 
 
-def is_native(dtype: Any) -> bool:
+def is_native(dtype: DTypeLike) -> bool:
     """Whether JAX, as it is now set, computes in this type."""
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) == dtype
 
@@ -51,7 +61,7 @@ def float_type(*arrays: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
-def as_type(values: AnyArray, dtype: Any) -> AnyArray:
+def as_type(values: AnyArray, dtype: DTypeLike) -> AnyArray:
     if isinstance(values, jax.Array):
         return values if values.dtype == dtype and not values.weak_type else values.astype(dtype)
     with np.errstate(over="ignore"):  # an overflow becomes inf, which the row checks name
@@ -70,17 +80,19 @@ def owned(values: Any) -> Any:
     return values.copy() if isinstance(values, np.ndarray) else values
 
 
-def to_device(values: AnyArray, dtype: Any) -> Array:
+def to_device(values: AnyArray, dtype: DTypeLike) -> Array:
     """As an array that shares no memory with the caller."""
     return on_device(owned(as_type(values, dtype)))
 
 
-def as_parameter(values: Any, name: str) -> Float[Array, "..."]:
+def as_parameter(values: object, name: str) -> Float[Array, "..."]:
     numbers = as_numbers(values, name)
     return to_device(numbers, float_type(numbers))
 
 
-def broadcast_parameter(values: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+def broadcast_parameter(
+    values: object, name: str, shape: tuple[int, ...], dtype: DTypeLike
+) -> Array:
     numbers = as_numbers(values, name)
     try:
         spread = numbers.__array_namespace__().broadcast_to(numbers, shape)
@@ -92,7 +104,7 @@ def broadcast_parameter(values: Any, name: str, shape: tuple[int, ...], dtype: A
     return to_device(spread, dtype)
 
 
-def as_matrix(values: Any, name: str) -> AnyArray:
+def as_matrix(values: object, name: str) -> AnyArray:
     """A (rows, columns) array; a 1-D array is one column."""
     table = as_numbers(values, name)
     if table.ndim == 1:
@@ -105,7 +117,7 @@ def as_matrix(values: Any, name: str) -> AnyArray:
     return table
 
 
-def read_weights(sample_weight: Any, n_rows: int) -> AnyArray | None:
+def read_weights(sample_weight: Numbers | None, n_rows: int) -> AnyArray | None:
     if sample_weight is None:
         return None
     weights = as_numbers(sample_weight, "sample_weight")

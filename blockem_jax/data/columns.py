@@ -84,11 +84,11 @@ class Column(NamedTuple):
         return f"{label!r} at row {rows[0]}" if len(rows) else f"the category {label!r}"
 
 
-def is_number(label: Any) -> bool:
+def is_number(label: object) -> bool:
     return isinstance(label, numbers.Real | Decimal)
 
 
-def plain(label: Any) -> Any:
+def plain(label: object) -> Any:
     """As one of Python's own types where it has one, so that equal labels look and save alike."""
     if isinstance(label, np.generic):
         label = _objects(np.array([label]))[0]
@@ -102,7 +102,7 @@ def _objects(cells: Any) -> list[Any]:
     return cells.tolist()
 
 
-def _is_missing(label: Any) -> bool:
+def _is_missing(label: object) -> bool:
     return label is None or type(label).__name__ == "NAType" or label != label
 
 

@@ -4,14 +4,16 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from blockem_jax.data import arrays
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.rows import Rows
 from blockem_jax.numerics.control import is_traced
 
 
-def _read(values: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
+def _read(values: Any, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     given = arrays.as_numbers(values, name)
     if given.shape != shape:
         raise ValueError(
@@ -28,7 +30,7 @@ def _all_good(good: Any, values: Any, name: str, rule: str) -> Any:
     return good.all()
 
 
-def read_labels(labels: Any, n_rows: int, n_labels: int) -> tuple[Any, Any]:
+def read_labels(labels: Numbers, n_rows: int, n_labels: int) -> tuple[Any, Any]:
     """The labels as integers, left where they are, and whether traced ones are valid."""
     if n_labels == 0:
         raise TypeError("Only a Mixture takes labels. Put them in your own model's data.")
@@ -40,7 +42,7 @@ def read_labels(labels: Any, n_rows: int, n_labels: int) -> tuple[Any, Any]:
     return values.astype(np.int32), valid
 
 
-def as_responsibilities(given: Any, rows: Rows, size: int) -> Float[Array, "rows components"]:
+def as_responsibilities(given: object, rows: Rows, size: int) -> Float[Array, "rows components"]:
     """Traced bad values become NaN, which gives a start that `fit` refuses."""
     if not rows.source.is_local:
         raise ValueError("responsibilities need the rows on one device. Give labels instead.")

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.sharded import automatic
@@ -24,7 +25,7 @@ T = TypeVar("T")
 def under_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def run(*arguments: P.args, **options: P.kwargs) -> T:
-        def call(given: Any, change: Callable[[jax.Array], Any]) -> T:
+        def call(given: object, change: Callable[[jax.Array], Any]) -> T:
             arguments, options = _each(change, given)
             return function(*arguments, **options)
 
@@ -48,7 +49,7 @@ def under_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def _each(change: Callable[[jax.Array], Any], tree: Any) -> Any:
+def _each(change: Callable[[jax.Array], Any], tree: PyTree) -> Any:
     """Prepared rows are already as the library wants them."""
 
     def of_node(node: Any) -> Any:
@@ -61,7 +62,7 @@ def _each(change: Callable[[jax.Array], Any], tree: Any) -> Any:
     )
 
 
-def _is_on_mesh(leaf: Any) -> bool:
+def _is_on_mesh(leaf: PyTree) -> bool:
     is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
     return is_concrete and isinstance(leaf.sharding, NamedSharding)
 

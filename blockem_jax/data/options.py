@@ -29,7 +29,7 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return count
 
 
-def as_interval(value: Any, name: str, least: int = 1) -> Any:
+def as_interval(value: object, name: str, least: int = 1) -> Any:
     """A number of rounds, which may be traced. None means never."""
     if is_traced(value):
         return value
@@ -37,7 +37,7 @@ def as_interval(value: Any, name: str, least: int = 1) -> Any:
 
 
 def as_real(
-    value: Any, name: str, low: float = 0, high: float = math.inf, open_low: bool = False
+    value: object, name: str, low: float = 0, high: float = math.inf, open_low: bool = False
 ) -> Any:
     """A number in a range, which may be traced. Always a float, so that no value retraces."""
     if is_traced(value):
@@ -52,7 +52,7 @@ def as_real(
     return number
 
 
-def as_key(key: Any) -> jax.Array:
+def as_key(key: object) -> jax.Array:
     """A typed PRNG key. None gives a fixed one, so that results repeat."""
     if key is None:
         return jax.random.key(0)

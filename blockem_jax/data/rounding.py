@@ -1,7 +1,7 @@
 """Refusing values, such as timestamps, whose structure the type of the fit would round away."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -34,7 +34,7 @@ def error_in(values: Any, dtype: np.dtype) -> Any:
     return values - values.astype(dtype)
 
 
-def too_coarse(column: Any, level: float, spread: float, dtype: np.dtype) -> ValueError:
+def too_coarse(column: Hashable, level: float, spread: float, dtype: np.dtype) -> ValueError:
     return ValueError(
         f"Column {column!r} of the data has values near {level:.6g} that vary by about "
         f"{spread:.3g}, but {dtype} only resolves steps of about "

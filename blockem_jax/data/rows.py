@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -86,7 +86,7 @@ class Data(eqx.Module):
         """Some of the rows, with the facts of all."""
         return replace(self, source=source)
 
-    def edited(self, **fields: Any) -> Self:
+    def edited(self, **fields: object) -> Self:
         """With other `values`, `weights` or `labels`."""
         return self.on(replace(self.source, held=self.source.batch._replace(**fields)))
 
@@ -120,13 +120,13 @@ class Rows(Data):
     `weights` and `labels` hold them all.
     """
 
-    survey: PyTree  # what the model measured: see `LatentModel.survey`
+    survey: PyTree  # what the model measured: see `Schema.survey`
     # The structure of that model. Any other checks and measures the rows for itself.
     checked_for: Hashable = eqx.field(static=True)
 
-    @classmethod
-    def measured(cls, data: Data, survey: PyTree, checked_for: Hashable) -> "Rows":
-        return cls(**vars(data), survey=survey, checked_for=checked_for)
+
+def measured(data: Data, survey: PyTree, checked_for: Hashable) -> Rows:
+    return Rows(**vars(data), survey=survey, checked_for=checked_for)
 
 
 def _row_at(values: PyTree, index: Int[Array, ""]) -> PyTree:

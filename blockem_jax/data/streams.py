@@ -3,12 +3,15 @@
 import itertools
 import math
 import mmap
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Union
 
+import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.data.tables import as_frame, collected
 
@@ -20,8 +23,21 @@ _SLABS = 4096
 _LEAST_SLAB_ROWS = 16
 
 
+class Frame(Protocol):
+    """A table of any dataframe library, perhaps a lazy one."""
+
+    @property
+    def columns(self) -> object: ...
+
+
+# What users fit and score. The modules are prepared `Rows`, and the sites of a spectrum.
+DataLike = Union[
+    Numbers, Frame, "Stream", eqx.Module, Mapping[Any, "DataLike"], Sequence["DataLike"]
+]
+
+
 class Chunk(NamedTuple):
-    """Some rows of a `Stream`, with their weights or known labels."""
+    """Some rows of a `Stream`: their `data`, with `sample_weight` and `labels` as in `fit`."""
 
     data: Any
     sample_weight: Any = None
@@ -55,11 +71,17 @@ class Stream:
         self.epoch_rows = as_count(epoch_rows, "epoch_rows")
 
     @staticmethod
-    def of(data: Any, sample_weight: Any = None, labels: Any = None) -> "Stream":
-        """A stream over arrays that can be sliced, wherever they are and whatever their size."""
+    def of(
+        data: DataLike, sample_weight: Numbers | None = None, labels: Numbers | None = None
+    ) -> "Stream":
+        """A stream over `data` that can be sliced, wherever it is and whatever its size.
+
+        `sample_weight` and `labels` are as in `fit`, and are sliced along with it.
+        """
         return _Sliced(Chunk(collected(data), sample_weight, labels))
 
     def chunks(self, shuffled: bool = False) -> Iterator[Chunk]:
+        """One epoch: `shuffled` if that is asked for, and the stream allows it."""
         for chunk in self.make_iterator():
             yield chunk if isinstance(chunk, Chunk) else Chunk(chunk)
 
@@ -114,11 +136,11 @@ def spread_order(count: int, shuffled: bool) -> Iterator[int]:
     return (number * stride % count for number in range(count))
 
 
-def _is_list(node: Any) -> bool:
+def _is_list(node: object) -> bool:
     return isinstance(node, list)
 
 
-def _arrays(tree: Any) -> list[Any]:
+def _arrays(tree: PyTree) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=_is_list)
 
 
@@ -145,7 +167,9 @@ def _is_on_disk(array: Any) -> bool:
     return isinstance(array, np.memmap) or is_stored
 
 
-def as_stream(data: Any, sample_weight: Any = None, labels: Any = None) -> Stream | None:
+def as_stream(
+    data: Any, sample_weight: Numbers | None = None, labels: Numbers | None = None
+) -> Stream | None:
     """`data` as a stream, if it is one or lies on disk."""
     if isinstance(data, Stream):
         if sample_weight is None and labels is None:

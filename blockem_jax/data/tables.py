@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from blockem_jax.data import misreads
 from blockem_jax.data.arrays import AnyArray, as_matrix, as_numbers, float_type, to_device
@@ -53,7 +54,7 @@ class Table:
     def shape(self) -> tuple[int, int]:
         return len(self.columns[0].values), len(self.columns)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numbers("data"), dtype)
 
 
@@ -108,7 +109,7 @@ def _numbers(column: Column, name: str) -> AnyArray:
     return column.translated(column.labels)
 
 
-def as_frame(data: Any) -> Any:
+def as_frame(data: object) -> Any:
     """A narwhals frame or series if `data` is one of any library, and otherwise None."""
     if not any(hasattr(data, mark) for mark in ("__arrow_c_stream__", "iloc", "collect_schema")):
         return None
@@ -121,7 +122,7 @@ def as_frame(data: Any) -> Any:
     return frame if is_known else nw.from_arrow(data, backend="pyarrow")
 
 
-def collected(data: Any) -> Any:
+def collected(data: object) -> Any:
     """`data` with every lazy frame and one-shot reader in it read, once and for all.
 
     A second reading might give the rows in another order, or none.
@@ -134,7 +135,7 @@ def collected(data: Any) -> Any:
     return data if frame is None else frame.to_native()
 
 
-def as_table(data: Any) -> Table | None:
+def as_table(data: object) -> Table | None:
     """`data` as a table, if it is a dataframe or a series."""
     if isinstance(data, Table):
         return data
@@ -149,7 +150,7 @@ def as_table(data: Any) -> Table | None:
     return Table(names, makers)
 
 
-def as_cells(data: Any, name: str) -> Table:
+def as_cells(data: object, name: str) -> Table:
     """A table of anything with rows and columns, which may hold labels."""
     if (table := as_table(data)) is not None:
         return table
@@ -161,12 +162,12 @@ def as_cells(data: Any, name: str) -> Table:
     return Table.of_columns([Column.of_cells(*entry) for entry in enumerate(cells.T)], named=False)
 
 
-def column_names(data: Any) -> Names | None:
+def column_names(data: object) -> Names | None:
     table = as_table(data)
     return None if table is None else table.names
 
 
-def read_numbers(data: Any, names: Names | None, name: str) -> Headed:
+def read_numbers(data: object, names: Names | None, name: str) -> Headed:
     """A (rows, columns) matrix: a table's columns `names`, or all those of an array."""
     if (table := as_table(data)) is None:
         return Headed(as_matrix(data, name), None)
@@ -175,10 +176,10 @@ def read_numbers(data: Any, names: Names | None, name: str) -> Headed:
     return Headed(as_matrix(table.numbers(name), name), header)
 
 
-def read_arrays(data: Any, name: str) -> Any:
+def read_arrays(data: object, name: str) -> Any:
     """A pytree of arrays, each in the shape in which it was given. A list is one array."""
 
-    def of_leaf(leaf: Any) -> Any:
+    def of_leaf(leaf: object) -> Any:
         if (table := as_table(leaf)) is None:
             return as_numbers(leaf, name)
         read = read_numbers(table, None, name)

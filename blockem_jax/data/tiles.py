@@ -100,7 +100,10 @@ def _scan_batch(
 
 @under_any_mesh
 def fold(body: Callable[[PyTree, Float[Array, " tile"]], T], rows: Data, width: int = 64) -> T:
-    """Merge `body(values, weights)` over all tiles. `width` is its numbers held for each row."""
+    """The total of `body(values, weights)` over the `rows`, which it is given a tile at a time.
+
+    `width` is about how many numbers `body` holds for each row, which sets the size of a tile.
+    """
     return scan_tiles(lambda tile: TileOutput(body(tile.values, tile.weights)), rows, width).total
 
 

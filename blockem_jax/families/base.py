@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self, Union
 
 import equinox as eqx
 import jax
@@ -59,6 +59,12 @@ class Recipe(NamedTuple):
 
     family: type["Family"]
     options: dict[str, Any]
+
+
+# What `init` takes as a family. A dictionary or tuple stands for a `Product`.
+FamilyLike = Union[
+    type["Family"], "Family", Recipe, Mapping[Any, "FamilyLike"], Sequence["FamilyLike"]
+]
 
 
 class Traits(NamedTuple):

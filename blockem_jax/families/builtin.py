@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from blockem_jax.data.arrays import as_parameter, float_type, to_device
+from blockem_jax.data.arrays import Numbers, as_parameter, float_type, to_device
 from blockem_jax.families.base import Traits, column_label
 from blockem_jax.families.protocols import Checked, ExactGain, FromFewRows
 
@@ -64,7 +64,7 @@ class TableFamily(ExactGain, Checked, FromFewRows):
                 )
 
 
-def read_alike(**parameters: Any) -> list[Array]:
+def read_alike(**parameters: Numbers) -> list[Array]:
     """Constructor arguments as arrays of one type and shape."""
     arrays = [as_parameter(value, name) for name, value in parameters.items()]
     if len({array.shape for array in arrays}) > 1 or arrays[0].ndim == 0:

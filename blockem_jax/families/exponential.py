@@ -1,6 +1,7 @@
 """Exponential families over independent columns, on the fused pass."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -46,7 +47,9 @@ class ExponentialFamily(TableFamily, Tiled):
         """The size of the products that cancel in a score; None if it is not known."""
         return None
 
-    def _by_cell(self, values: PyTree, function: Any) -> tuple[Any, Array, Array]:
+    def _by_cell(
+        self, values: PyTree, function: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, Array, Array]:
         """`function` of harmless cells, which are real, and which rule their row out."""
         leaves = jax.tree.leaves(self.supports(values))
         real = jnp.all(jnp.stack(leaves), axis=0)
@@ -123,7 +126,7 @@ class ExponentialFamily(TableFamily, Tiled):
             Evidence(ones, self.from_totals(totals), protocols.survey(self, rows), unused, ones[0])
         )
 
-    def with_pseudo_row(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
+    def with_pseudo_row(self, statistics: PyTree, row_weight: Float[Array, ""]) -> Any:
         overall = jnp.sum(statistics, axis=0)
         return statistics + row_weight * safe_divide(overall, self.exposure(overall))[None]
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
@@ -69,7 +70,10 @@ class _AboutTheMean(RowKernel):
 
 @saveable
 class Gamma(ExponentialFamily, Floored, Rounded):
-    """Independent positive columns, with `shape` and `rate` of shape (components, columns)."""
+    """Independent positive columns, with `shape` and `rate` of shape (components, columns).
+
+    `missing` and `columns` are as in `Family`.
+    """
 
     shape: ByColumn
     rate: ByColumn
@@ -78,18 +82,19 @@ class Gamma(ExponentialFamily, Floored, Rounded):
     can_cancel: ClassVar[bool] = True
 
     def __init__(
-        self, shape: Any, rate: Any, *, missing: bool = False, columns: Columns = None
+        self, shape: Numbers, rate: Numbers, *, missing: bool = False, columns: Columns = None
     ) -> None:
         self.shape, self.rate = read_alike(shape=shape, rate=rate)
         self._configure(None, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         return cls(ones, ones, columns=columns, **options)
 
     @property
     def mean(self) -> ByColumn:
+        """The mean of each column under each component."""
         return self.shape / self.rate
 
     @property

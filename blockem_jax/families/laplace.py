@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
@@ -27,7 +28,10 @@ from blockem_jax.numerics.products import product, sum_over_tile
 
 @saveable
 class Laplace(TableFamily, Floored, Rounded):
-    """Independent columns with a `location` and a `scale`, each of shape (components, columns)."""
+    """Independent columns with a `location` and a `scale`, each of shape (components, columns).
+
+    `missing` and `columns` are as in `Family`.
+    """
 
     location: ByColumn
     scale: ByColumn
@@ -35,13 +39,13 @@ class Laplace(TableFamily, Floored, Rounded):
     support: ClassVar[str] = "numbers small enough to square"
 
     def __init__(
-        self, location: Any, scale: Any, *, missing: bool = False, columns: Columns = None
+        self, location: Numbers, scale: Numbers, *, missing: bool = False, columns: Columns = None
     ) -> None:
         self.location, self.scale = read_alike(location=location, scale=scale)
         self._configure(None, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         return cls(ones, ones, columns=columns, **options)
 
@@ -189,7 +193,7 @@ class Laplace(TableFamily, Floored, Rounded):
         scale = jnp.broadcast_to(jnp.sqrt(variance / 2), centres.shape)
         return replace(self, location=centres, scale=scale).project(Survey.of_rows(rows, False))
 
-    def with_pseudo_row(self, statistics: Any, row_weight: Float[Array, ""]) -> Any:
+    def with_pseudo_row(self, statistics: PyTree, row_weight: Float[Array, ""]) -> Any:
         count, distance = statistics
         pooled = safe_divide(jnp.sum(distance, axis=0), jnp.sum(count, axis=0))
         return count, distance + row_weight * pooled[None]

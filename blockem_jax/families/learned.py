@@ -1,6 +1,6 @@
 """Components that are any equinox module with a `log_prob`, fitted by gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -36,11 +36,13 @@ class Learned(Checked, FromFewRows):
 
         Learned([MyDensity(key) for key in keys], optax.adam(0.01), steps=5)
 
-    Give a list of modules, or one whose arrays have a leading axis K. Their floating-point fields
-    are the parameters, and should be unconstrained. The M-step takes up to `steps` steps of the
-    optimiser, by default L-BFGS. A step that does not raise the weighted likelihood is undone,
-    optimiser state and all, and tried again shorter. A module may also have `log_prior()` and
-    `sample(key)`.
+    - `modules`: a list of them, or one whose arrays have a leading axis K. Their floating-point
+      fields are the parameters, and should be unconstrained. They may also have `log_prior()` and
+      `sample(key)`.
+    - `optimiser`: from optax, by default L-BFGS.
+    - `steps`: the most that an M-step takes. One that does not raise the weighted likelihood is
+      undone, optimiser state and all, and tried again shorter.
+    - `missing`: whether cells may be NaN, which `log_prob` must then handle.
     """
 
     parameters: PyTree
@@ -111,7 +113,7 @@ class Learned(Checked, FromFewRows):
     def _loss(self, parameters: PyTree, evidence: Evidence) -> tuple[PerComponent, PyTree]:
         """Minus Q for each row of responsibility, and its gradient."""
 
-        def with_gradient(function: Any) -> tuple[PerComponent, PyTree]:
+        def with_gradient(function: Callable[[PyTree], PyTree]) -> tuple[PerComponent, PyTree]:
             value, back = jax.vjp(lambda p: function(replace(self, parameters=p)), parameters)
             return value, back(jnp.ones_like(value))[0]
 
@@ -213,7 +215,7 @@ class Learned(Checked, FromFewRows):
         cost = own.cost * 3 * (self.steps + 1)
         return own._replace(has_prior=self._has_prior, cost=cost, keeps_frozen=True)
 
-    def read(self, data: Any, name: str) -> PyTree:
+    def read(self, data: object, name: str) -> PyTree:
         if not isinstance(data, dict | tuple):
             return super().read(data, name)
         return read_arrays(data, name)

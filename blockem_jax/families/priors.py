@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from blockem_jax.data.arrays import as_parameter, broadcast_parameter, owned
@@ -24,7 +25,7 @@ class Prior(eqx.Module):
         for field in dataclasses.fields(self):
             setattr(self, field.name, jax.tree.map(owned, getattr(self, field.name)))
 
-    def spread(self, dtype: Any, **shapes: tuple[int, ...]) -> Self:
+    def spread(self, dtype: DTypeLike, **shapes: tuple[int, ...]) -> Self:
         """The prior with each field in the given shape."""
         fields = {
             name: broadcast_parameter(
@@ -34,7 +35,7 @@ class Prior(eqx.Module):
         }
         return replace(self, **fields)
 
-    def spread_evenly(self, dtype: Any, shape: tuple[int, ...]) -> Self:
+    def spread_evenly(self, dtype: DTypeLike, shape: tuple[int, ...]) -> Self:
         return self.spread(dtype, **{field.name: shape for field in dataclasses.fields(self)})
 
     def faults(self) -> dict[str, Bool[Array, "..."]]:
@@ -47,7 +48,10 @@ class Prior(eqx.Module):
 
 @saveable
 class Dirichlet(Prior):
-    """For mixture weights, `Categorical` and `Multinomial`. A concentration of 1 is flat."""
+    """A prior for mixture weights, `Categorical` and `Multinomial`.
+
+    It adds `concentration` - 1 to each count, so 1 is flat.
+    """
 
     concentration: Any
     least: ClassVar = {"concentration": 1}
@@ -55,7 +59,7 @@ class Dirichlet(Prior):
 
 @saveable
 class Beta(Prior):
-    """For `Bernoulli` and `Binomial`: a - 1 more successes, and b - 1 more failures."""
+    """A prior for `Bernoulli` and `Binomial`: `a` - 1 more successes, and `b` - 1 more failures."""
 
     a: Any
     b: Any
@@ -64,7 +68,10 @@ class Beta(Prior):
 
 @saveable
 class GammaPrior(Prior):
-    """For the rates of `Poisson` and `Exponential`."""
+    """A prior for the rates of `Poisson` and `Exponential`.
+
+    It adds `shape` - 1 events, in an exposure of `rate`.
+    """
 
     shape: Any
     rate: Any
@@ -73,9 +80,10 @@ class GammaPrior(Prior):
 
 @saveable
 class NormalInverseGamma(Prior):
-    """variance ~ InverseGamma(shape, scale), and mean ~ Normal(mean, variance / strength).
+    """A prior for `DiagonalGaussian`, `SphericalGaussian` and `LinearRegression`.
 
-    For `DiagonalGaussian`, `SphericalGaussian` and the coefficients of `LinearRegression`.
+    A variance is InverseGamma(`shape`, `scale`). A mean or coefficient is normal about `mean`, with
+    that variance over `strength`.
     """
 
     mean: Any
@@ -87,9 +95,10 @@ class NormalInverseGamma(Prior):
 
 @saveable
 class NormalInverseWishart(Prior):
-    """covariance ~ InverseWishart(df, scale), and mean ~ Normal(mean, covariance / strength).
+    """A prior for `Gaussian` and `StudentT`.
 
-    For `Gaussian` and `StudentT`. `scale` is a matrix, its diagonal, or one number for all of that.
+    A covariance is InverseWishart(`df`, `scale`), where `scale` is a matrix, its diagonal, or one
+    number for all of that. A mean is normal about `mean`, with that covariance over `strength`.
     """
 
     mean: Any
@@ -98,7 +107,7 @@ class NormalInverseWishart(Prior):
     scale: Any
     least: ClassVar = {"strength": 0, "df": 0}
 
-    def spread(self, dtype: Any, **shapes: tuple[int, ...]) -> Self:
+    def spread(self, dtype: DTypeLike, **shapes: tuple[int, ...]) -> Self:
         scale = as_parameter(self.scale, "scale")
         if scale.ndim < 2:
             diagonal = broadcast_parameter(scale, "scale", shapes["scale"][-1:], dtype)
@@ -112,7 +121,7 @@ class NormalInverseWishart(Prior):
         }
 
 
-def require_prior(prior: Any, kind: type[Prior], owner: str) -> Any:
+def require_prior(prior: object, kind: type[Prior], owner: str) -> Any:
     if not isinstance(prior, kind):
         raise TypeError(f"The prior of {owner} must be a {kind.__name__}, not {prior!r}.")
     return prior

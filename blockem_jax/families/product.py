@@ -15,7 +15,7 @@ from blockem_jax.data import misreads, tables
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families import protocols
-from blockem_jax.families.base import Evidence, Family, Points, Recipe
+from blockem_jax.families.base import Evidence, Family, FamilyLike, Points, Recipe
 from blockem_jax.families.composite import Composite
 from blockem_jax.families.discrete.categorical import Categorical
 from blockem_jax.families.gaussian.full import Gaussian
@@ -30,9 +30,9 @@ class Product(Composite):
 
         Product({"visits": Poisson(rate), ("height", "weight"): Gaussian(mean, covariance)})
 
-    A key finds the part's data: a key of a dictionary, the name of a table's column, the number of
-    an array's column, or a tuple of these. A tuple of families goes with a tuple of arrays.
-    `product[key]` is that part.
+    `parts` maps keys to families. A key finds the part's data: a key of a dictionary, the name of a
+    table's column, the number of an array's column, or a tuple of these. A tuple of families goes
+    with a tuple of arrays. `product[key]` is that part.
     """
 
     keys: tuple[Hashable, ...] = eqx.field(static=True)
@@ -55,7 +55,7 @@ class Product(Composite):
         raise KeyError(f"{key!r} is none of {self.keys}.")
 
     @classmethod
-    def template(cls, data: Any, size: int, parts: Any = None, **options: Any) -> Self:
+    def template(cls, data: object, size: int, parts: object = None, **options: Any) -> Self:
         keyed = _guess_parts(data) if parts is None else _keyed(parts)
         return cls(
             {
@@ -71,7 +71,7 @@ class Product(Composite):
     def part_names(self) -> list[str]:
         return [_label(key) for key in self.keys]
 
-    def read(self, data: Any, name: str) -> PyTree:
+    def read(self, data: object, name: str) -> PyTree:
         data = tables.as_table(data) or data
         return {
             _label(key): protocols.read(part, _pick(data, key, name), f"{name}[{_label(key)!r}]")
@@ -150,7 +150,7 @@ class Product(Composite):
         return self.from_stacks(self._each(lambda a, b, c: a.around(b, c), own, self._rows(rows)))
 
 
-def template_for(family: Any, data: Any, size: int, options: dict[str, Any]) -> Family:
+def template_for(family: FamilyLike, data: object, size: int, options: dict[str, Any]) -> Family:
     """`size` components of whatever `init` takes as a family, shaped to suit `data`."""
     if isinstance(family, Recipe):
         return family.family.template(data, size, **options | family.options)
@@ -170,7 +170,7 @@ def template_for(family: Any, data: Any, size: int, options: dict[str, Any]) -> 
     return family
 
 
-def settled_for(family: Any, data: Any) -> Any:
+def settled_for(family: FamilyLike, data: object) -> Any:
     """`family`, with a `Product`'s parts guessed once for all of a stream's chunks.
 
     Unless the user has named the columns, all are modelled, so the table's header must be sound.
@@ -193,7 +193,7 @@ def _label(key: Hashable) -> str:
     return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
-def _guess_parts(data: Any) -> dict[Hashable, Any]:
+def _guess_parts(data: object) -> dict[Hashable, Any]:
     """One Gaussian over a table's numeric columns, and a Categorical for each other one."""
     table = tables.as_table(data)
     if table is None:
@@ -205,7 +205,7 @@ def _guess_parts(data: Any) -> dict[Hashable, Any]:
     return ({numeric: Gaussian} if numeric else {}) | others
 
 
-def _pick(data: Any, key: Hashable, name: str) -> Any:
+def _pick(data: object, key: Hashable, name: str) -> Any:
     """The part of `data` that `key` names."""
     keys = key if isinstance(key, tuple) else (key,)
     if (table := tables.as_table(data)) is not None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
@@ -27,7 +28,12 @@ class _Rates(ExponentialFamily):
     main: ClassVar[str] = "rate"
 
     def __init__(
-        self, rate: Any, *, prior: Any = None, missing: bool = False, columns: Columns = None
+        self,
+        rate: Numbers,
+        *,
+        prior: GammaPrior | None = None,
+        missing: bool = False,
+        columns: Columns = None,
     ) -> None:
         (self.rate,) = read_alike(rate=rate)
         if prior is not None:
@@ -36,7 +42,7 @@ class _Rates(ExponentialFamily):
         self._configure(prior, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         return cls(ones, columns=columns, **options)
 
@@ -76,7 +82,10 @@ class _Rates(ExponentialFamily):
 
 @saveable
 class Poisson(_Rates):
-    """Independent counts, with a `rate` of shape (components, columns). Takes a `GammaPrior`."""
+    """Independent counts, with a `rate` of shape (components, columns).
+
+    `prior` is a `GammaPrior`. `missing` and `columns` are as in `Family`.
+    """
 
     support: ClassVar[str] = "whole numbers from 0 up"
     can_cancel: ClassVar[bool] = True
@@ -117,7 +126,7 @@ class Poisson(_Rates):
 class Exponential(_Rates, Floored):
     """Independent waiting times, with a `rate` of shape (components, columns).
 
-    Takes a `GammaPrior`.
+    `prior` is a `GammaPrior`. `missing` and `columns` are as in `Family`.
     """
 
     support: ClassVar[str] = "numbers from 0 up"

@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.streams import DataLike
 from blockem_jax.data.tables import Headed, Header, Names, read_numbers, stacked
 from blockem_jax.families import constraints
 from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits
@@ -63,8 +65,13 @@ class Residuals(Statistics):
 class LinearRegression(TableFamily, Tiled, Floored, Rounded):
     """y ~ Normal(intercept + coefficients @ x, variance), with the predictors x taken as given.
 
-    The data is a tuple `(x, y)`, or one table whose last column is y. `coefficients` has shape
-    (components, predictors). Takes a `NormalInverseGamma` prior, which leaves the intercept free.
+    The data is a tuple `(x, y)`, or one table whose last column is y.
+
+    - `coefficients` has shape (components, predictors).
+    - `intercept`, `variance`: one number for each component, or one for all.
+    - `prior`: a `NormalInverseGamma`, which leaves the intercept free.
+    - `columns`: the names of the predictors, and then of y.
+    - `missing` must be False.
     """
 
     coefficients: ByColumn
@@ -76,11 +83,11 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
 
     def __init__(
         self,
-        coefficients: Any,
-        intercept: Any,
-        variance: Any,
+        coefficients: Numbers,
+        intercept: Numbers,
+        variance: Numbers,
         *,
-        prior: Any = None,
+        prior: NormalInverseGamma | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -100,7 +107,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         self._configure(prior, False, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         joined = _joined(data, None, "x")
         table, names = joined.values, joined.header and joined.header.names
         if table.shape[1] < 2:
@@ -108,10 +115,10 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         zeros = np.zeros((size, table.shape[1] - 1), arrays.float_type(table))
         return cls(zeros, 0.0, 1.0, columns=names, **options)
 
-    def read(self, data: Any, name: str) -> PyTree:
+    def read(self, data: object, name: str) -> PyTree:
         return _joined(data, self.columns, name)
 
-    def mean(self, x: Any) -> Float[Array, "rows components"]:
+    def mean(self, x: DataLike) -> Float[Array, "rows components"]:
         """Each component's line at the predictors `x`."""
         table = read_numbers(x, self.columns and self.columns[:-1], "x").values
         table = arrays.to_device(table, self.coefficients.dtype)
@@ -226,7 +233,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
     def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
         return (self.variance <= 4 * self._floor(evidence.survey)).astype(jnp.int32), jnp.int32(0)
 
-    def whiten(self, change: Self, survey: Any) -> PyTree:
+    def whiten(self, change: Self, survey: PyTree) -> PyTree:
         centre, root = survey.centre[None, :-1], survey.root[None, :-1, :-1]
         level = change.intercept + jnp.sum(change.coefficients * centre, axis=1)
         tilt, width = linalg.matvec(root.mT, change.coefficients), jnp.sqrt(self.variance)
@@ -267,7 +274,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         return replace(statistics, moments=moments.widened(extra))
 
 
-def _joined(data: Any, columns: Names | None, name: str) -> Headed:
+def _joined(data: object, columns: Names | None, name: str) -> Headed:
     if not (isinstance(data, tuple) and len(data) == 2):
         return read_numbers(data, columns, name)
     x = read_numbers(data[0], columns and columns[:-1], "x")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import broadcast_parameter
+from blockem_jax.data.arrays import Numbers, broadcast_parameter
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data, Rows
@@ -18,6 +18,7 @@ from blockem_jax.families.gaussian.full import Gaussian, require_memory
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import Matrices, log_peak
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
+from blockem_jax.families.priors import NormalInverseWishart
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
@@ -41,6 +42,7 @@ class StudentT(TableFamily, Tiled, Floored, Rounded):
     """Heavy-tailed components with a `mean`, a `scale` matrix and learned degrees of freedom `df`.
 
     `min_variance`, `tied` and `prior` concern the mean and the scale, as in `Gaussian`.
+    `columns` is as in `Family`. `missing` must be False.
     """
 
     mean: ByColumn
@@ -53,13 +55,13 @@ class StudentT(TableFamily, Tiled, Floored, Rounded):
 
     def __init__(
         self,
-        mean: Any,
-        scale: Any,
-        df: Any = _FIRST_DF,
-        min_variance: Any = None,
+        mean: Numbers,
+        scale: Numbers,
+        df: Numbers = _FIRST_DF,
+        min_variance: Numbers | None = None,
         *,
         tied: bool = False,
-        prior: Any = None,
+        prior: NormalInverseWishart | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -72,7 +74,7 @@ class StudentT(TableFamily, Tiled, Floored, Rounded):
         self._configure(core.prior, False, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         core = Gaussian.template(data, size)
         return cls(core.mean, core.covariance, columns=core.columns, **options)
 

@@ -123,7 +123,7 @@ class Submixture(Composite):
         table = jnp.concatenate(_nested(jnp.split(places, firsts), self.n_components), axis=1)
         return stacking.sample(self.stacks[1:], key, table[labels, inner])
 
-    def read(self, data: Any, name: str) -> PyTree:
+    def read(self, data: object, name: str) -> PyTree:
         return protocols.read(stacking.reader(self.parts[1:]), data, name)
 
     def accepts(self, values: PyTree) -> PyTree:

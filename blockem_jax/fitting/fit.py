@@ -6,11 +6,12 @@ from typing import Any
 
 from jaxtyping import PRNGKeyArray
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import finished
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, Journal, burst, handed_over, host_loop
 from blockem_jax.fitting.result import Result
@@ -34,24 +35,27 @@ from blockem_jax.solvers.status import RUNNING, Status
 @under_any_mesh
 def fit(
     model: LatentModel,
-    data: Any,
+    data: DataLike,
     solver: Solver | None = None,
     *,
-    sample_weight: Any = None,
-    labels: Any = None,
+    sample_weight: Numbers | None = None,
+    labels: Numbers | None = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | Change | None = TOL,
     key: PRNGKeyArray | None = None,
-    validation: Any = None,
+    validation: DataLike | None = None,
     patience: int | None = PATIENCE,
     callback: Callback | None = None,
     progress: bool | None = None,
     checkpoint: Journal | None = None,
 ) -> Result:
-    """Fit `model` to `data`. It works the same under `jit`, `vmap`, `scan` and `grad`.
+    """Fit `model` to `data`, and return a `Result`. Works under `jit`, `vmap`, `scan` and `grad`.
 
         result = bem.fit(bem.init(bem.Gaussian, x, 8, key=key), x)
 
+    - `data` is an array, a table, a dictionary or tuple of those, a `Stream`, or prepared `Rows`.
+    - `solver` proposes each round. By default it is `Auto()`.
+    - `sample_weight` holds one number, 0 or more, for each row.
     - `labels` holds each row's known component, or -1.
     - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`.
     - `key` shuffles window blocks. Without one the fit is deterministic.
@@ -83,14 +87,15 @@ def fit(
 
 def iterates(
     model: LatentModel,
-    data: Any,
+    data: DataLike,
     solver: Solver | None = None,
     *,
-    sample_weight: Any = None,
+    sample_weight: Numbers | None = None,
     key: PRNGKeyArray | None = None,
 ) -> Generator[Any, None, Status]:
-    """The start, then each accepted model, lazily. The solver is `EM()` unless given.
+    """The starting `model`, then each one that a fit to `data` accepts, lazily.
 
+    The `solver` is `EM()` unless given. `sample_weight` and `key` are as in `fit`.
     The sequence is endless unless the fit fails; the generator then returns the `Status`.
     """
     task, run = _first_run(model, Chunk(data, sample_weight), solver or EM(), key)
@@ -110,7 +115,9 @@ def iterates(
 
 
 @under_any_mesh
-def _first_run(model: LatentModel, chunk: Chunk, solver: Solver, key: Any) -> tuple[Task, Run]:
+def _first_run(
+    model: LatentModel, chunk: Chunk, solver: Solver, key: PRNGKeyArray | None
+) -> tuple[Task, Run]:
     task = read_task(model, chunk, solver, None, keep=True)
     return task, _begun(task.bare(), model, key)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import gmres
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.rows import Rows
@@ -47,12 +47,12 @@ def with_gradients(result: Result, task: Task, start: LatentModel) -> Result:
 
 
 @jax.custom_jvp
-def _tied(found: Any, settled: Flag, task: Task, start: LatentModel) -> Any:
+def _tied(found: PyTree, settled: Flag, task: Task, start: LatentModel) -> Any:
     return found
 
 
 @_tied.defjvp
-def _tied_change(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _tied_change(primals: PyTree, tangents: PyTree) -> tuple[Any, Any]:
     (found, settled, task, start), (no_change, _, task_change, start_change) = primals, tangents
     change, score_changes = _changes(found[0], settled, task, start, task_change, start_change)
     return _tied(*primals), (eqx.combine(change, no_change[0]), *score_changes)
@@ -60,7 +60,12 @@ def _tied_change(primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 @jax.jit
 def _changes(
-    model: Any, settled: Flag, task: Task, start: Any, task_change: Task, start_change: Any
+    model: LatentModel,
+    settled: Flag,
+    task: Task,
+    start: LatentModel,
+    task_change: Task,
+    start_change: PyTree,
 ) -> tuple[Any, Any]:
     """How the model's real parameters and its scores follow the changes in the inputs."""
     _, rest = eqx.partition(model, eqx.is_inexact_array)
@@ -99,8 +104,8 @@ def _changes(
     return unflatten(change), score_changes
 
 
-def _flatten(model: Any) -> tuple[Vector, Callable[[Vector], Any]]:
-    def is_real(leaf: Any) -> bool:
+def _flatten(model: LatentModel) -> tuple[Vector, Callable[[Vector], Any]]:
+    def is_real(leaf: Array) -> bool:
         return jnp.issubdtype(leaf.dtype, jnp.floating)
 
     return ravel_pytree(eqx.filter(model, is_real))

@@ -28,13 +28,19 @@ _QUIET_SECONDS = 2.0
 
 
 class Round(NamedTuple):
-    """What a callback is told after each round."""
+    """What a callback is told after each round.
 
-    number: int  # from 1
+    - `number`: that of the round, from 1.
+    - `model`, `objective`: the latest that the gate has accepted.
+    - `verdict`: what the gate made of this round.
+    - `seconds`: since the fit began.
+    """
+
+    number: int
     model: Any
     objective: float
     verdict: Verdict
-    seconds: float  # since the fit began
+    seconds: float
 
 
 Callback = Callable[[Round], Any]

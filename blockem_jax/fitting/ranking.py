@@ -41,7 +41,7 @@ def pick(results: Result) -> Result:
 
 
 def best(results: Result | Sequence[Result]) -> Result:
-    """The best of a batch or a list of results.
+    """The best of a batch or a list of `results`.
 
     Failed runs are dropped, and so are those with a spike on a handful of rows if any run has
     none. The highest validation score wins, or the highest objective if there is none. If every

@@ -8,15 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.sharded import Split
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, handed_over, host_loop, progress_bar
 from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
@@ -48,33 +50,37 @@ RunAll = Callable[[PRNGKeyArray, int], tuple[Result, Marks | None]]
 @under_any_mesh
 def fit_restarts(
     family: Any,
-    x: Any,
+    x: DataLike,
     n_components: int | Sequence[int] | None = None,
     *,
     n_restarts: int,
     key: PRNGKeyArray,
     solver: Solver | None = None,
-    sample_weight: Any = None,
-    labels: Any = None,
+    sample_weight: Numbers | None = None,
+    labels: Numbers | None = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | Change | None = TOL,
-    validation: Any = None,
+    validation: DataLike | None = None,
     patience: int | None = PATIENCE,
     screen_rounds: int | None = None,
     keep_fraction: float = 0.25,
     callback: Callback | None = None,
     progress: bool | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     **init_options: Any,
 ) -> Result:
-    """The `best` of `n_restarts` fits, run in batches so that memory stays bounded.
+    """The `best` result of `n_restarts` fits to `x`, run in batches so that memory stays bounded.
 
         result = bem.fit_restarts(bem.Gaussian, x, 8, n_restarts=64, key=key)
 
-    Restart i uses key i of `jax.random.split(key, n_restarts)`. In place of a family, give any
-    traceable function from such a key to a start. With `screen_rounds`, every restart gets that
-    many rounds, and only the best `keep_fraction` of them are fitted in full. A `mesh` spreads the
-    restarts over its devices. The other options are those of `fit` and `init`.
+    - `family`, `n_components` and any `init_options` go to `init`. In place of a family, give any
+      traceable function from a key to a start.
+    - `key`: restart i uses key i of `jax.random.split(key, n_restarts)`.
+    - `screen_rounds`: every restart gets that many rounds, and only the best `keep_fraction` of
+      them are fitted in full.
+    - `mesh` spreads the restarts over its devices.
+    - `solver`, `sample_weight`, `labels`, `max_rounds`, `tol`, `validation`, `patience`, `callback`
+      and `progress` are as in `fit`.
     """
     began = time.perf_counter()
     keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
@@ -131,7 +137,7 @@ def fit_restarts(
 def _starts(
     family: Any,
     chunk: Chunk,
-    n_components: Any,
+    n_components: int | Sequence[int] | None,
     options: dict[str, Any],
     key: PRNGKeyArray,
     keep: bool,

@@ -14,42 +14,64 @@ from blockem_jax.solvers.status import Status, is_accepted
 
 @saveable
 class History(eqx.Module):
-    """One entry for each round.
+    """What happened in a fit. Each field has one entry for each round.
+
+    - `objective`: after the gate, so that a refused round repeats the last.
+    - `gain`: by how much the round changed it.
+    - `objective_exact`: whether it comes from a full pass.
+    - `q_gain`: the gain in Q, or NaN for a step that has none.
+    - `remaining`: the stop rule's estimate of the gain still to come.
+    - `verdict`: what the gate made of the round, as a `Verdict`.
+    - `validation`: the held-out score, if there is held-out data.
+    - `receipt`: the solver's own account of the round.
 
     Under a JAX transform there are `max_rounds` entries: those past `Result.rounds` have the
     verdict `NOT_RUN`, and NaN or 0 elsewhere.
     """
 
-    objective: Float[Array, " rounds"]  # after the gate, so a rejected round repeats the last
-    gain: Float[Array, " rounds"]  # by how much the round changed it
+    objective: Float[Array, " rounds"]
+    gain: Float[Array, " rounds"]
     objective_exact: Bool[Array, " rounds"]
     q_gain: Float[Array, " rounds"]
-    remaining: Float[Array, " rounds"]  # the stop rule's estimate of the gain still to come
-    verdict: Int[Array, " rounds"]  # a `Verdict`
+    remaining: Float[Array, " rounds"]
+    verdict: Int[Array, " rounds"]
     validation: Float[Array, " rounds"] | None
-    receipt: PyTree  # the solver's own account of the round
+    receipt: PyTree
 
     @property
     def accepted(self) -> Bool[Array, " rounds"]:
+        """Whether the gate accepted each round."""
         return is_accepted(self.verdict)
 
 
 @saveable
 class Result(eqx.Module):
-    """A fit's outcome. The model is always the last good one, whatever the status."""
+    """What `fit` returns.
+
+    - `model`: the last good model, whatever the status.
+    - `status`: why the fit stopped, as a `Status`, or an integer array under a JAX transform.
+    - `objective`: the log-likelihood plus log prior of `model`, per unit of weight.
+    - `rounds`: how many were run.
+    - `collapsed`: for each component, whether a floor holds it up.
+    - `spiked`: whether one of those rests on a handful of distinct rows.
+    - `validation`: the log-likelihood of the held-out rows per unit of weight, or None.
+    - `history`: a `History`.
+    - `details`: from the solver, such as windowEM's `Population`.
+    """
 
     model: Any
-    status: Any  # a `Status`, or an array of them under a JAX transform
-    objective: Float[Array, ""]  # log-likelihood plus log prior of `model`, per unit of weight
+    status: Any
+    objective: Float[Array, ""]
     rounds: Int[Array, ""]
-    collapsed: Bool[Array, " components"]  # which components a floor holds up
-    spiked: Bool[Array, ""]  # whether one of those rests on a handful of distinct rows
-    validation: Float[Array, ""] | None  # log-likelihood of the held-out rows, if any
+    collapsed: Bool[Array, " components"]
+    spiked: Bool[Array, ""]
+    validation: Float[Array, ""] | None
     history: History
-    details: PyTree  # from the solver, such as windowEM's `Population`
+    details: PyTree
 
     @property
     def converged(self) -> Bool[Array, ""]:
+        """Whether the status is `CONVERGED`."""
         return jnp.asarray(self.status == Status.CONVERGED)
 
     def __repr__(self) -> str:

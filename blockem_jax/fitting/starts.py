@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from blockem_jax.data.arrays import float_type, to_device
+from blockem_jax.data.arrays import Numbers, float_type, to_device
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
@@ -17,9 +17,11 @@ from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import given_data, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
-from blockem_jax.data.streams import Chunk, as_stream
+from blockem_jax.data.streams import Chunk, DataLike, as_stream
 from blockem_jax.data.tables import collected
 from blockem_jax.families import protocols
+from blockem_jax.families.base import FamilyLike
+from blockem_jax.families.priors import Dirichlet
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
 from blockem_jax.models.mixture.model import Mixture
@@ -29,19 +31,19 @@ from blockem_jax.numerics.programs import program_with_static
 
 @under_any_mesh
 def init(
-    family: Any,
-    x: Any,
+    family: FamilyLike,
+    x: DataLike,
     n_components: int | Sequence[int],
     *,
     key: PRNGKeyArray | None = None,
-    sample_weight: Any = None,
+    sample_weight: Numbers | None = None,
     method: Literal["kmeans", "random"] = "kmeans",
-    labels: Any = None,
-    responsibilities: Any = None,
-    weight_prior: Any = None,
+    labels: Numbers | None = None,
+    responsibilities: Numbers | None = None,
+    weight_prior: Dirichlet | None = None,
     **options: Any,
 ) -> Mixture:
-    """A starting mixture of `n_components` from `family`. Works under `jit` and `vmap`.
+    """A starting mixture of `n_components` from `family`, for `x`. Works under `jit` and `vmap`.
 
         start = bem.init(bem.Gaussian, x, 8, key=jax.random.key(0))
 
@@ -54,7 +56,9 @@ def init(
     - `labels` (one integer a row, or -1) or `responsibilities` (rows by components): the M-step on
       those.
 
-    Other keywords go to the family, such as `missing`, `prior`, `tied` and `min_variance`.
+    `key` seeds the search, and without one the start is always the same. `sample_weight` is as in
+    `fit`, and `weight_prior` is a `Dirichlet` on the mixing weights. Other `options` go to the
+    family, such as `missing`, `prior`, `tied` and `min_variance`.
     """
     options |= {
         "method": method,
@@ -76,14 +80,14 @@ class Starter(eqx.Module):
     @classmethod
     def of(
         cls,
-        family: Any,
+        family: FamilyLike,
         chunk: Chunk,
-        n_components: Any,
+        n_components: int | Sequence[int] | None,
         keep: bool = False,
         /,
         method: str = "kmeans",
-        responsibilities: Any = None,
-        weight_prior: Any = None,
+        responsibilities: Numbers | None = None,
+        weight_prior: Dirichlet | None = None,
         **options: Any,
     ) -> "Starter":
         if method not in ("kmeans", "random"):
@@ -121,7 +125,13 @@ class Starter(eqx.Module):
         return model
 
 
-def _template(family: Any, x: Any, n_components: Any, prior: Any, options: Any) -> Mixture:
+def _template(
+    family: Any,
+    x: object,
+    n_components: Any,
+    prior: Dirichlet | None,
+    options: Any,
+) -> Mixture:
     x = given_data(x) if isinstance(x, Rows) else x
     stream = as_stream(x)
     data = stream.peek() if stream else x

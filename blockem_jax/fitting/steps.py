@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.update import Update
@@ -20,8 +21,13 @@ Model = TypeVar("Model", bound=LatentModel)
 
 
 @under_any_mesh
-def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple[PyTree, Scalar]:
-    """The expected statistics of `data`, and the objective that `fit` reports."""
+def e_step(
+    model: LatentModel, data: DataLike, *, sample_weight: Numbers | None = None
+) -> tuple[PyTree, Scalar]:
+    """The expected statistics of `data` under `model`, and the objective that `fit` reports.
+
+    `sample_weight` is as in `fit`.
+    """
     rows = read_rows(model, Chunk(data, sample_weight))
     refuse_model(converted := cast(model, rows.dtype))
     return finished(_e_step(converted, rows.bare()), model, rows)
@@ -29,13 +35,18 @@ def e_step(model: LatentModel, data: Any, *, sample_weight: Any = None) -> tuple
 
 @under_any_mesh
 def m_step(
-    model: Model, statistics: PyTree, data: Any, *, mask: Any = None, sample_weight: Any = None
+    model: Model,
+    statistics: PyTree,
+    data: DataLike,
+    *,
+    mask: Numbers | None = None,
+    sample_weight: Numbers | None = None,
 ) -> Model:
-    """The model that maximises Q, given the statistics of `data` under `model`.
+    """The model that maximises Q, given the `statistics` of `data` under `model`.
 
     The data sets the floors, and is read again only by families without finite statistics. With
     a `mask` of K booleans, only those components of a mixture change, and the other weights keep
-    their ratios.
+    their ratios. `sample_weight` is as in `fit`.
     """
     rows = read_rows(model, Chunk(data, sample_weight), keep=is_traced((statistics, mask)))
     if mask is not None:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from blockem_jax.models.base import Scalar
+from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Proof, Report, Rules, State
@@ -29,7 +29,7 @@ _WAKING = 0.01
 
 
 class Change(NamedTuple):
-    """A `tol` with scikit-learn's rule: stop one round after the objective changes by less."""
+    """A `tol` with scikit-learn's rule: stop a round after the objective moves by under `bound`."""
 
     bound: Any
 
@@ -42,7 +42,7 @@ class Path(NamedTuple):
     cycles: Int[Array, ""]
 
     @classmethod
-    def starting_at(cls, model: Any) -> "Path":
+    def starting_at(cls, model: LatentModel) -> "Path":
         origin = _parameters(model)
         return cls(origin, [jnp.zeros_like(leaf) for leaf in origin], jnp.int32(0))
 
@@ -80,7 +80,7 @@ class Trend(NamedTuple):
         )
 
 
-def _parameters(model: Any) -> list[Array]:
+def _parameters(model: LatentModel) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(model) if eqx.is_inexact_array(leaf)]
 
 
@@ -93,7 +93,9 @@ def _still_dormant(dormant: Array, leaf: Array) -> Array:
     return dormant | (jnp.any(dormant) & _next_to_zero(leaf))
 
 
-def _walk(path: Path, steps: list[Array], model: Any, ends_cycle: Flag) -> tuple[Path, Flag]:
+def _walk(
+    path: Path, steps: list[Array], model: LatentModel, ends_cycle: Flag
+) -> tuple[Path, Flag]:
     """The path after a round, and whether no parameter has got anywhere along it."""
     travelled = [total + step for total, step in zip(path.travelled, steps, strict=True)]
     path = Path(path.origin, travelled, path.cycles + ends_cycle.astype(jnp.int32))
@@ -103,7 +105,7 @@ def _walk(path: Path, steps: list[Array], model: Any, ends_cycle: Flag) -> tuple
     return choose(long_enough, Path.starting_at(model), path), long_enough & jnp.all(aimless)
 
 
-def _is_waking(dormant: list[Array], old: Any, new: Any, tol: Scalar) -> Flag:
+def _is_waking(dormant: list[Array], old: LatentModel, new: LatentModel, tol: Scalar) -> Flag:
     """A weight that EM multiplies by 1 + g may have up to g to gain, however small it is."""
 
     def grows(was: Array, before: Array, after: Array) -> Flag:

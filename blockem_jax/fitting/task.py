@@ -11,7 +11,7 @@ from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.preparation.preparing import read_rows
 from blockem_jax.data.preparation.streaming import STREAM_ON_HOST
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk, Stream
+from blockem_jax.data.streams import Chunk, DataLike, Stream
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.validation import HeldOut, read_validation
 from blockem_jax.models.base import LatentModel
@@ -41,7 +41,7 @@ class Task(NamedTuple):
         return self._replace(rows=self.rows.bare(), held_out=held_out)
 
 
-def require_model(model: Any) -> LatentModel:
+def require_model(model: object) -> LatentModel:
     if not isinstance(model, LatentModel):
         raise TypeError(
             f"model must be a Mixture or another LatentModel, not {type(model).__name__}. "
@@ -51,12 +51,12 @@ def require_model(model: Any) -> LatentModel:
 
 
 def read_task(
-    model: Any,
+    model: LatentModel,
     chunk: Chunk,
-    solver: Any,
+    solver: object,
     tol: Any,
-    validation: Any = None,
-    patience: Any = None,
+    validation: DataLike | None = None,
+    patience: object = None,
     keep: bool = False,
 ) -> Task:
     """See `read_rows` for `keep`."""

@@ -1,6 +1,6 @@
 """Early stopping on held-out data."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
@@ -8,13 +8,15 @@ from jaxtyping import Array, ArrayLike, Int
 from blockem_jax.data.options import NEVER
 from blockem_jax.data.preparation.preparing import read_rows
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar, first_impossible
 from blockem_jax.numerics.control import choose, is_traced, replace
 from blockem_jax.solvers.base import Flag, State
 
 
-def read_validation(model: LatentModel, validation: Any, rows: Rows, keep: bool = False) -> Rows:
+def read_validation(
+    model: LatentModel, validation: DataLike, rows: Rows, keep: bool = False
+) -> Rows:
     """Held-out data, to go with the training `rows`."""
     try:
         held = read_rows(model, Chunk(validation), dtype=rows.dtype, keep=keep or is_traced(rows))

@@ -7,6 +7,7 @@ from typing import Any
 
 import safetensors
 import safetensors.numpy
+from jaxtyping import PyTree
 
 from blockem_jax.analysis.bootstrap import Bootstrap
 from blockem_jax.analysis.sweeps import Sweep
@@ -17,7 +18,7 @@ from blockem_jax.io import layout
 FORMAT_VERSION = 2
 
 
-def save(path: FilePath, value: Any) -> None:
+def save(path: FilePath, value: object) -> None:
     """Write `value` to `path`, which is replaced whole or left as it was.
 
         bem.save("fit.safetensors", result)
@@ -32,10 +33,10 @@ def save(path: FilePath, value: Any) -> None:
     write(path, {"value": layout.encode(value, arrays)}, arrays)
 
 
-def load(path: FilePath, like: Any = None) -> Any:
-    """What `save` wrote, or a checkpoint's latest model. No code in the file is ever run.
+def load(path: FilePath, like: PyTree | None = None) -> Any:
+    """What `save` wrote to `path`, or a checkpoint's latest model. No code in the file is run.
 
-    A model with a family or class of your own needs `like`: any model built the same way.
+    A model with a class of your own that is not `saveable` needs `like`: one built the same way.
     """
     contents, arrays, _ = read(path)
     like = like.model if isinstance(like, Result | Sweep | Bootstrap) else like

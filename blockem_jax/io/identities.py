@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from blockem_jax.data.fingerprints import fingerprint
 from blockem_jax.data.rows import Rows
@@ -45,12 +46,12 @@ def all_rows(task: Task) -> list[Rows]:
     return [task.rows] if task.held_out is None else [task.rows, task.held_out.rows]
 
 
-def structure(tree: Any) -> str:
+def structure(tree: PyTree) -> str:
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
     return json.dumps([paths, settings.described(tree, with_code=True)], sort_keys=True)
 
 
-def numbers(tree: Any) -> list[np.ndarray]:
+def numbers(tree: PyTree) -> list[np.ndarray]:
     return [np.asarray(leaf, float) for leaf in jax.tree.leaves(tree)]
 
 

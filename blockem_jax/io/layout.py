@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from blockem_jax.data.registry import CLASSES, saved_name
 from blockem_jax.io import settings
@@ -21,7 +22,7 @@ class _ForeignError(TypeError):
     pass
 
 
-def _store(leaf: Any, arrays: Arrays) -> dict[str, Any]:
+def _store(leaf: PyTree, arrays: Arrays) -> dict[str, Any]:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     name = str(len(arrays))
     arrays[name] = array = np.asarray(jax.random.key_data(leaf) if is_key else leaf, order="C")
@@ -30,13 +31,13 @@ def _store(leaf: Any, arrays: Arrays) -> dict[str, Any]:
     return {"array": name, "key": str(jax.random.key_impl(leaf))} if is_key else {"array": name}
 
 
-def leaves_of(tree: Any, arrays: Arrays) -> dict[str, Any]:
+def leaves_of(tree: PyTree, arrays: Arrays) -> dict[str, Any]:
     """The leaves by their paths, for a tree whose structure the reader will supply."""
     paths = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path): _store(leaf, arrays) for path, leaf in paths}
 
 
-def encode(node: Any, arrays: Arrays) -> Any:
+def encode(node: PyTree, arrays: Arrays) -> Any:
     kind = type(node)
     if node is None or kind in (bool, int, float, str):
         return node
@@ -92,7 +93,7 @@ def _fetch(entry: dict[str, Any], arrays: Arrays) -> Any:
     )
 
 
-def filled(like: Any, leaves: dict[str, Any], arrays: Arrays) -> Any:
+def filled(like: PyTree, leaves: dict[str, Any], arrays: Arrays) -> Any:
     paths, structure = jax.tree.flatten_with_path(like)
     wanted = [jax.tree_util.keystr(path) for path, _ in paths]
     if odd := sorted(set(wanted) ^ set(leaves)):
@@ -115,7 +116,7 @@ def _class_for(entry: dict[str, Any]) -> Any:
     return kind
 
 
-def decode(entry: Any, arrays: Arrays, like: Any) -> Any:
+def decode(entry: Any, arrays: Arrays, like: PyTree) -> Any:
     if not isinstance(entry, dict):
         return entry
     if "array" in entry:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from blockem_jax.data.columns import plain
 
@@ -47,7 +48,7 @@ _LABELS: dict[str, tuple[Callable[[Any], tuple[Any, ...]], Callable[..., Any]]] 
 }
 
 
-def encode(setting: Any) -> Any:
+def encode(setting: object) -> Any:
     """As JSON. Raises unless `decode` gives it back."""
     setting = plain(setting) if isinstance(setting, np.generic) else setting
     kind = type(setting).__name__
@@ -79,7 +80,7 @@ def is_static(field: dataclasses.Field) -> bool:
     return field.metadata.get("static", False)
 
 
-def described(tree: Any, with_code: bool = False) -> dict[str, str]:
+def described(tree: PyTree, with_code: bool = False) -> dict[str, str]:
     """Each class and setting in `tree` as text, by its path. Arrays and numbers are left out.
 
     `with_code` adds the names of functions, and the settings that they close over.
@@ -87,7 +88,7 @@ def described(tree: Any, with_code: bool = False) -> dict[str, str]:
     return dict(_entries(tree, "", False, _DEEPEST_CLOSURE * with_code))
 
 
-def _entries(node: Any, path: str, static: bool, depth: int) -> Iterator[tuple[str, str]]:
+def _entries(node: object, path: str, static: bool, depth: int) -> Iterator[tuple[str, str]]:
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         yield path, type(node).__name__
         for field in dataclasses.fields(node):
@@ -109,7 +110,7 @@ def _entries(node: Any, path: str, static: bool, depth: int) -> Iterator[tuple[s
         yield path, str(node)
 
 
-def _as_text(setting: Any) -> str | None:
+def _as_text(setting: object) -> str | None:
     try:
         return str(encode(setting))
     except TypeError:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import count_rows
+from blockem_jax.data.streams import DataLike
 from blockem_jax.data.tiles import fold, map_rows
 from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics.control import added
@@ -47,7 +48,7 @@ class LatentModel(eqx.Module):
     def q(self, candidate: Self, statistics: PyTree, rows: Rows) -> Scalar:
         """Q of `candidate` up to a constant, given the `statistics` of `rows` under this model."""
 
-    def log_prob(self, x: object) -> Float[Array, " rows"]:
+    def log_prob(self, x: DataLike) -> Float[Array, " rows"]:
         """The log-likelihood of each row of the data `x`."""
         return score_rows(row_log_probs, self, x)
 

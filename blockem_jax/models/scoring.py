@@ -15,7 +15,7 @@ from blockem_jax.data.preparation.checking import cast, refuse_model, refuse_row
 from blockem_jax.data.preparation.preparing import given_data, placed, suits, unrounded_rows
 from blockem_jax.data.preparation.schema import Model
 from blockem_jax.data.preparation.streaming import Reader
-from blockem_jax.data.rows import Rows
+from blockem_jax.data.rows import Rows, measured
 from blockem_jax.data.sources.base import Source
 from blockem_jax.data.sources.sharded import Sharded
 from blockem_jax.data.streams import Chunk, Stream, as_stream
@@ -69,7 +69,7 @@ def _score(score: Score[M], model: M, source: Source) -> tuple[Array, Bool[Array
     source = replace(source, held=source.held._replace(weights=None, labels=None))
     data = checking.checked(model, source)
     # The survey comes from the model alone, so that a row's score does not depend on the others.
-    scores = score(model, Rows.measured(data, model.schema.survey(None), None))
+    scores = score(model, measured(data, model.schema.survey(None), None))
 
     def marked() -> Array:
         cells = jax.tree.leaves(model.schema.supports(data.values))

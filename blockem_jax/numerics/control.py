@@ -23,7 +23,7 @@ def lane_max(value: Shaped[Array, ""]) -> Shaped[Array, ""]:
 
 
 @lane_max.def_vmap
-def _lane_max_rule(_size: int, _batched: Any, value: Array) -> tuple[Array, bool]:
+def _lane_max_rule(_size: int, _batched: object, value: Array) -> tuple[Array, bool]:
     return lane_max(jnp.max(value, axis=0)), False
 
 

@@ -1,11 +1,10 @@
 """Elementwise functions that stay accurate, and differentiable, at their awkward points."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 Real = Float[Array, "..."]
 
@@ -25,7 +24,7 @@ def divide(numerator: Real, denominator: Real) -> Real:
 
 
 @divide.defjvp
-def _divide_change(primals: Any, tangents: Any) -> tuple[Real, Real]:
+def _divide_change(primals: PyTree, tangents: PyTree) -> tuple[Real, Real]:
     quotient = divide(*primals)
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.products import product
@@ -70,7 +70,7 @@ def map_spectrum(pieces: Pieces, matrix: Matrix) -> Array:
 
 
 @map_spectrum.defjvp
-def _map_spectrum_change(pieces: Pieces, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _map_spectrum_change(pieces: Pieces, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """By divided differences. The derivative of `eigh` is NaN where eigenvalues repeat."""
     values, vectors = jnp.linalg.eigh(*primals)
     slope, intercept = pieces(values)

@@ -26,14 +26,14 @@ class Statistics(eqx.Module):
 
     @abc.abstractmethod
     def merge(self, other: Self) -> Self:
-        """The statistics of both sets of rows together."""
+        """The statistics of these rows and the `other` ones together."""
 
     @abc.abstractmethod
     def scale(self, factor: ArrayLike) -> Self:
         """The statistics of the same rows with every weight multiplied by `factor`."""
 
 
-def _has_own_rules(node: Any) -> bool:
+def _has_own_rules(node: object) -> bool:
     return isinstance(node, Statistics)
 
 

@@ -26,7 +26,7 @@ def program(function: Callable[..., Any], *static: str) -> Callable[..., Any]:
     quick = jax.jit(function, static_argnames=static, compiler_options=_QUICK)
 
     @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> Any:
         leaves = jax.tree.leaves(arguments)
         is_small = all(getattr(leaf, "size", 0) <= _MOST_QUICK_NUMBERS for leaf in leaves)
         if is_traced(leaves):

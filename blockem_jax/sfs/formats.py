@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.disk import FilePath, replacing
 from blockem_jax.sfs.spectrum import fold_sides
 
@@ -47,15 +48,19 @@ def format_spectra(spectra: Sequence[Any], format: str, folded: bool) -> bytes:
 
 
 def write_spectra(
-    path: FilePath, *spectra: Any, format: str = "winsfs", folded: bool = False
+    path: FilePath, *spectra: Numbers, format: str = "winsfs", folded: bool = False
 ) -> None:
-    """Write arrays of counts one after another; in "npy", several get a leading axis."""
+    """Write the arrays of counts `spectra` to `path`, one after another.
+
+    `format` is "winsfs", "realsfs", "dadi" or "npy", in which several get a leading axis. `folded`
+    says whether they are, for the format that records it.
+    """
     with replacing(path) as file:
         file.write(format_spectra(spectra, format, folded))
 
 
 def read_spectrum(path: FilePath, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """The counts in a file of any of the four formats. realSFS's needs `shape`, if not 1-D."""
+    """The counts in the file at `path`, in any format. realSFS's needs `shape`, if not 1-D."""
     content = Path(path).read_bytes()
     try:
         if content.startswith(np.lib.format.MAGIC_PREFIX):

@@ -152,8 +152,9 @@ def _shared(runs: list[np.ndarray]) -> np.ndarray:
 def read_saf(*paths: FilePath, stream: bool | None = None) -> Sites | SiteStream:
     """The sites that occur in all the populations, in the order of the first.
 
-    Name each population by any of its three files, in SAF version 3 or 4. By default the sites
-    are loaded if they take under a quarter of the memory, and are otherwise streamed.
+    `paths` name each population by any of its three files, in SAF version 3 or 4. `stream` says
+    whether to leave the sites on disk. By default they are loaded if they take under a quarter of
+    the memory.
     """
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise TypeError("read_saf needs one path for each population, as separate arguments.")

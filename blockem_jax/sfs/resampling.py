@@ -108,7 +108,10 @@ def bootstrap(
     solver: Solver | None = None,
     **fit_options: Any,
 ) -> Result:
-    """Refit `start` on resampled blocks: whole contigs, or runs of `block_sites` sites.
+    """Refit `start` on `n_replicates` resamples of the `sites`, and return one `Result`.
+
+    Blocks are drawn with `key`: whole contigs, or runs of `block_sites` sites. `solver` and any
+    `fit_options` go to `fit`.
 
     The result's model is a `Spectrum` with a leading axis of replicates. They are fitted together,
     and `tol` bounds their mean gain.

@@ -10,14 +10,20 @@ from blockem_jax.numerics.control import take
 
 
 class Sites(eqx.Module):
-    """The sites that all populations share. `sites[index]` picks or reorders them."""
+    """The sites that all populations share. `sites[index]` picks or reorders them.
 
-    # For each population, the likelihood of each count of derived alleles, over exp(offset).
+    - `likelihoods`: for each population, that of each count of derived alleles, over exp(`offset`).
+      The offset is 0 in ANGSD's own files.
+    - `contig`: each site's place in the names `contigs`.
+    - `position`: on that contig, from 0.
+    - `number`: among the shared sites, in the first file's order.
+    """
+
     likelihoods: tuple[Float[np.ndarray, "sites bins"], ...]
-    offset: Float[np.ndarray, " sites"]  # 0 in ANGSD's own files
-    contig: Int[np.ndarray, " sites"]  # a place in `contigs`
-    position: Int[np.ndarray, " sites"]  # from 0
-    number: Int[np.ndarray, " sites"]  # among the shared sites, in the first file's order
+    offset: Float[np.ndarray, " sites"]
+    contig: Int[np.ndarray, " sites"]
+    position: Int[np.ndarray, " sites"]
+    number: Int[np.ndarray, " sites"]
     contigs: tuple[str, ...] = eqx.field(static=True)
 
     @property

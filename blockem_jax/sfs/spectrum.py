@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data import arrays
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
@@ -50,7 +51,7 @@ class Spectrum(LatentModel):
     probabilities: Cells
     folded: bool = eqx.field(static=True)
 
-    def __init__(self, probabilities: Any, folded: bool = False) -> None:
+    def __init__(self, probabilities: Numbers, folded: bool = False) -> None:
         cells = arrays.as_parameter(probabilities, "probabilities")
         if cells.ndim == 0 or min(cells.shape) < 2:
             raise ValueError(
@@ -63,6 +64,7 @@ class Spectrum(LatentModel):
 
     @classmethod
     def uniform(cls, shape: int | tuple[int, ...], folded: bool = False) -> Self:
+        """A flat start, with `shape` bins for the populations, and `folded` or not."""
         size = math.prod(np.atleast_1d(shape).tolist())
         hardware.require_memory(
             8 * _COPIES_IN_A_FIT * size, f"A spectrum of shape {shape}", "Use fewer populations."
@@ -71,10 +73,11 @@ class Spectrum(LatentModel):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of bins for each population."""
         return self.probabilities.shape
 
     def counts(self, n_sites: int) -> np.ndarray:
-        """The expected number of sites in each cell, in float64."""
+        """How many of `n_sites` sites to expect in each cell, in float64."""
         cells = np.asarray(self.probabilities, np.float64)
         return n_sites * (cells / cells.sum())
 

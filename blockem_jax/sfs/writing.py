@@ -15,11 +15,11 @@ from blockem_jax.sfs.population import MAGIC, member_paths
 
 
 def write_saf(path: FilePath, runs: Iterable[tuple[str, Any, Any]], version: int = 4) -> None:
-    """Write a population's three files, named by any of them or their prefix.
+    """Write a population's three files. `path` names any of them, or their prefix.
 
-    Each run is a contig's name, increasing positions from 0, and their (sites, bins) log
-    likelihoods. A contig may come in several consecutive runs. Version 4 leaves out the -inf at
-    each end of a site.
+    Each of the `runs` is a contig's name, increasing positions from 0, and their (sites, bins) log
+    likelihoods. A contig may come in several consecutive runs. `version` is 3, or 4 to leave out
+    the -inf at each end of a site.
     """
     if version not in MAGIC:
         raise ValueError(f"version must be 3 or 4, not {version!r}.")

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @jax.jit
 def window_average(statistics: T) -> T:
-    """The mean of statistics stacked on a leading axis, one entry for each block.
+    """The mean of `statistics` stacked on a leading axis, one entry for each block.
 
     It is worked out afresh each time: a running sum would drift, and could turn negative.
     """
@@ -51,10 +51,14 @@ class MeanModel(Statistics):
 
 @saveable
 class Population(eqx.Module):
-    """The models of windowEM's last epoch, each stacked with one entry for each block."""
+    """The models of windowEM's last epoch, each stacked with one entry for each block.
 
-    estimates: Any  # the maximiser on each block alone
-    windows: Any  # the rolling average just after each block
+    - `estimates`: the maximiser on each block alone.
+    - `windows`: the rolling average just after each block.
+    """
+
+    estimates: Any
+    windows: Any
 
     @property
     def spread(self) -> Any:

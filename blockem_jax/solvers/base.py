@@ -14,7 +14,7 @@ from blockem_jax.data.options import as_key
 from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
 from blockem_jax.numerics.control import is_traced, when
 from blockem_jax.numerics.elementary import epsilon
@@ -196,7 +196,7 @@ class Solver(eqx.Module):
         return ending
 
     @under_any_mesh
-    def init(self, model: LatentModel, data: object, key: PRNGKeyArray | None = None) -> State:
+    def init(self, model: LatentModel, data: DataLike, key: PRNGKeyArray | None = None) -> State:
         """The state of `model` before the first round. `data` and `key` are as in `fit`."""
         rows = read_rows(model, Chunk(data), keep=is_traced((self, key)))
         model, bare = cast(model, rows.dtype), rows.bare()
@@ -206,7 +206,7 @@ class Solver(eqx.Module):
         return jax.block_until_ready(_start(solver, model, bare, as_key(key)))
 
     @under_any_mesh
-    def step(self, state: State, data: object) -> tuple[State, Report]:
+    def step(self, state: State, data: DataLike) -> tuple[State, Report]:
         """One round from `state` on `data`: the proposed state and its report, with no gate."""
         rows = read_rows(state.model, Chunk(data), keep=is_traced((self, state)))
         outcome = self._step(state, rows.bare())

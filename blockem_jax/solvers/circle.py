@@ -16,7 +16,7 @@ from blockem_jax.solvers.averaging import MeanModel
 Terms = tuple[Scalar, PyTree] | MeanModel
 
 
-def as_average(average: Any) -> str | None:
+def as_average(average: object) -> str | None:
     if average not in (None, "statistics", "parameters"):
         raise ValueError(f"average must be 'statistics' or 'parameters', not {average!r}.")
     return average

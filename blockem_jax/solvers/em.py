@@ -22,8 +22,8 @@ class EM(Solver):
 
     A `selector(model, statistics, rows)` replaces the model's own M-step. It returns a
     candidate, a pair `(candidate, available)`, a list of either, or None for "unavailable".
-    In "exact" mode the highest Q wins, among the candidates and the current model. In
-    "generalized" mode the first whose Q is no lower than the current model's is taken. If none
+    With the `mode` "exact" the highest Q wins, among the candidates and the current model. With
+    "generalized" the first whose Q is no lower than the current model's is taken. If none
     is available and admissible, or none qualifies, the fit stops with `NO_UPDATE`.
     """
 
@@ -73,7 +73,7 @@ class EM(Solver):
         return choose(all_worse, staying, take((candidates, reports), chosen))
 
 
-def _read_offer(offer: Any, model: LatentModel, rows: Rows) -> tuple[LatentModel, Flag]:
+def _read_offer(offer: object, model: LatentModel, rows: Rows) -> tuple[LatentModel, Flag]:
     if offer is None:
         return model, jnp.array(False)
     candidate, available = offer if isinstance(offer, tuple) else (offer, True)

@@ -1,6 +1,6 @@
 """What the accelerated solvers share: steps as vectors, and leaps that fall back to plain EM."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -38,7 +38,7 @@ def combine(coefficients: Float[Array, " steps"], steps: T) -> T:
     )
 
 
-def gram(model: LatentModel, steps: Any, rows: Rows) -> Float[Array, "steps steps"]:
+def gram(model: LatentModel, steps: LatentModel, rows: Rows) -> Float[Array, "steps steps"]:
     """Inner products of stacked steps in the model's own metric, which is free of units."""
     leaves = jax.tree.leaves(jax.vmap(lambda step: model.whiten(step, rows))(steps))
     flat = jnp.concatenate(

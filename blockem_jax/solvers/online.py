@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import read_rows, refuse_rounded_model
 from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import Chunk
+from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import all_finite, choose, put, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked
@@ -50,8 +51,8 @@ class OnlineEM(eqx.Module):
         self.window, self.average = as_count(window, "window"), as_average(average)
 
     @under_any_mesh
-    def init(self, model: LatentModel, example: Any) -> OnlineState:
-        """The state before any update. The `example` chunk only sets types and shapes."""
+    def init(self, model: LatentModel, example: DataLike) -> OnlineState:
+        """The state of `model` before any update. The `example` chunk sets types and shapes."""
         rows = read_rows(model, Chunk(example)).bare()
         model = cast(model, rows.dtype)
         refuse_model(model)
@@ -59,9 +60,16 @@ class OnlineEM(eqx.Module):
 
     @under_any_mesh
     def update(
-        self, state: OnlineState, chunk: Any, sample_weight: Any = None, labels: Any = None
+        self,
+        state: OnlineState,
+        chunk: DataLike,
+        sample_weight: Numbers | None = None,
+        labels: Numbers | None = None,
     ) -> OnlineState:
-        """The state after one chunk. Pad ragged chunks with rows of weight 0 to compile once."""
+        """The `state` after one `chunk` of data, with `sample_weight` and `labels` as in `fit`.
+
+        Pad ragged chunks with rows of weight 0 to compile once.
+        """
         given, dtype = Chunk(chunk, sample_weight, labels), state.objective.dtype
         rows = read_rows(state.model, given, dtype=dtype, keep=True)
         if not rows.source.is_resident:

@@ -38,7 +38,7 @@ class Secants(NamedTuple):
         blank = extrapolation.stack(*[difference(model, model)] * _REMEMBERED)
         return cls(blank, blank)
 
-    def plus(self, move: Any, change: Any) -> "Secants":
+    def plus(self, move: LatentModel, change: LatentModel) -> "Secants":
         return jax.tree.map(
             lambda old, new: jnp.concatenate([old[1:], new[None]]), self, Secants(move, change)
         )
@@ -51,7 +51,7 @@ class Direction(NamedTuple):
 
 
 def direction(
-    model: LatentModel, secants: Secants, em_step: Any, radius: Scalar, rows: Rows
+    model: LatentModel, secants: Secants, em_step: LatentModel, radius: Scalar, rows: Rows
 ) -> Direction:
     basis = jax.tree.map(lambda s, y, g: jnp.concatenate([s, y, g[None]]), *secants, em_step)
     gram = extrapolation.gram(model, basis, rows)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sampling import row_bytes
@@ -89,7 +90,7 @@ class WindowEM(Solver):
         average: Literal["statistics", "parameters"] | None = None,
         estimate: Literal["population", "window"] = "population",
         shuffle: bool = True,
-        blocks: Any = None,
+        blocks: Numbers | None = None,
     ) -> None:
         if blocks is not None and n_blocks is not None:
             raise ValueError("Give n_blocks or blocks, not both.")
@@ -166,7 +167,9 @@ class WindowEM(Solver):
         memory, total = state.memory, rows.total_weight
         n_blocks, window = self._sizes(state.model, rows)
 
-        def visit(model: Any, number: Int[Array, ""], others: Terms) -> tuple[Any, Terms, Any]:
+        def visit(
+            model: LatentModel, number: Int[Array, ""], others: Terms
+        ) -> tuple[Any, Terms, Any]:
             weight, seen = memory.blocks.fold(
                 lambda piece: _weighed(model, rows.on(piece)),
                 rows.source,

@@ -34,7 +34,7 @@ def refuse_rounded_clusters(model: Model, unrounded: PyTree, dtype: np.dtype) ->
 def cast(model: T, dtype: np.dtype) -> T:
     """The model with all its real parameters as arrays of `dtype`."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: PyTree) -> Any:
         if isinstance(leaf, float) or eqx.is_inexact_array(leaf):
             return arrays.to_device(leaf if eqx.is_array(leaf) else np.asarray(leaf), dtype)
         return arrays.owned(leaf)

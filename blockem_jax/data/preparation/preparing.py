@@ -5,21 +5,23 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.preparation import checking
 from blockem_jax.data.preparation.checking import cast, working_type
 from blockem_jax.data.preparation.reading import Reading, read
 from blockem_jax.data.preparation.schema import Model
 from blockem_jax.data.preparation.streaming import Reader, count_stream, reader_of, require_host
-from blockem_jax.data.rows import Data, Rows
+from blockem_jax.data.rows import Data, Rows, measured
 from blockem_jax.data.sampling import sampled
 from blockem_jax.data.sources.base import Source, count_rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.sharded import Sharded, Split
-from blockem_jax.data.streams import Chunk, Stream, as_stream
+from blockem_jax.data.streams import Chunk, DataLike, Stream, as_stream
 from blockem_jax.numerics.control import is_traced, replace
 from blockem_jax.numerics.programs import program
 
@@ -31,11 +33,11 @@ _MOST_ROWS = 2**31 - 2**24
 @under_any_mesh
 def prepare(
     model: Model,
-    data: Any,
-    sample_weight: Any = None,
-    labels: Any = None,
+    data: DataLike,
+    sample_weight: Numbers | None = None,
+    labels: Numbers | None = None,
     *,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
 ) -> Rows:
     """Check `data` once, and put a copy on the device with its weights and known labels.
 
@@ -59,7 +61,7 @@ def read_rows(
     model: Model,
     chunk: Chunk,
     *,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     dtype: np.dtype | None = None,
     keep: bool = False,
 ) -> Rows:
@@ -83,7 +85,7 @@ def read_rows(
         reader = Reader(model, stream, "data", dtype)
         data = count_stream(reader)
         checking.refuse_rounded_columns(model, reader.origin.unrounded, data.dtype)
-        rows = Rows.measured(data, _survey(reader.model, data), _structure(model))
+        rows = measured(data, _survey(reader.model, data), _structure(model))
         return replace(rows, origin=reader.origin)
     if isinstance(chunk.data, Stream):
         raise ValueError("A Stream is fed to one device. Give a mesh arrays instead.")
@@ -94,14 +96,14 @@ def read_rows(
     unrounded = unrounded_rows(model, chunk.data, reading)
     checking.refuse_rounded_columns(model, unrounded, source.dtype)
     origin = replace(reading.origin, unrounded=sampled(unrounded) if keep else unrounded)
-    return Rows.measured(replace(facts, source=source, origin=origin), survey, _structure(model))
+    return measured(replace(facts, source=source, origin=origin), survey, _structure(model))
 
 
 def placed(
     model: Model,
     chunk: Chunk,
     name: str,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     dtype: np.dtype | None = None,
     keep: bool = False,
 ) -> tuple[Source, Reading]:
@@ -136,7 +138,7 @@ def given_data(rows: Rows) -> Any:
     return rows.values if rows.origin is None else rows.origin.restored(rows.values)
 
 
-def unrounded_rows(model: Model, data: Any, reading: Reading) -> PyTree:
+def unrounded_rows(model: Model, data: object, reading: Reading) -> PyTree:
     """What there is of the rows from before they were rounded, as `model` reads them."""
     if not isinstance(data, Rows) or data.origin is None or data.origin.unrounded is None:
         given = reading.origin.unrounded

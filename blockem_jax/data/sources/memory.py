@@ -1,7 +1,7 @@
 """Rows on one device, and the ways to cut them into blocks."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.sources.base import Batch, Blocks, Source, TileOutput, Visit
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.merging import merge_range
@@ -74,7 +75,7 @@ class ListedBlocks(Blocks):
         return cls(None, jnp.asarray(edges, jnp.int32), -(-n_rows // n_blocks))
 
     @classmethod
-    def labelled(cls, labels: Any) -> "ListedBlocks":
+    def labelled(cls, labels: Numbers) -> "ListedBlocks":
         if is_traced(labels):
             raise TypeError("blocks fixes shapes, so it cannot be traced. Make the solver outside.")
         labels = np.asarray(labels)

@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import AnyArray
 from blockem_jax.data.sources.base import Batch, Blocks, Source, TileOutput, Visit, count_rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.numerics.control import is_traced, replace, take
@@ -26,7 +27,7 @@ class Split(NamedTuple):
     axes: tuple[str, ...]  # those of the mesh along which the rows are divided
 
     @classmethod
-    def over(cls, mesh: Any, axes: Any = None) -> "Split":
+    def over(cls, mesh: object, axes: Any = None) -> "Split":
         if not isinstance(mesh, Mesh):
             raise TypeError(
                 f"mesh must be a jax.sharding.Mesh, as jax.make_mesh gives, not {mesh!r}."
@@ -81,7 +82,7 @@ class Sharded(Source):
         if batch.weights is None and (length > n_rows or len(counts) > 1):
             batch = batch._replace(weights=np.ones(n_rows, dtype))
 
-        def spread(leaf: Any) -> jax.Array:
+        def spread(leaf: AnyArray) -> jax.Array:
             if length > n_rows:
                 leaf = np.pad(leaf, [(0, length - n_rows)] + [(0, 0)] * (leaf.ndim - 1))
             return jax.make_array_from_process_local_data(split.by_row, np.asarray(leaf))

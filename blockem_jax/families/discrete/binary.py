@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import AnyArray, as_matrix
+from blockem_jax.data.arrays import AnyArray, Numbers, as_matrix
 from blockem_jax.data.options import as_count
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
@@ -30,7 +30,9 @@ class _Binary(Outcomes):
     probability: ByColumn
     main: ClassVar[str] = "probability"
 
-    def _set(self, probability: Any, prior: Any, missing: bool, columns: Columns) -> None:
+    def _set(
+        self, probability: Numbers, prior: Beta | None, missing: bool, columns: Columns
+    ) -> None:
         (self.probability,) = read_alike(probability=probability)
         if prior is not None:
             prior = require_prior(prior, Beta, type(self).__name__)
@@ -62,18 +64,23 @@ class _Binary(Outcomes):
 class Bernoulli(_Binary):
     """Independent 0-or-1 columns, with a `probability` of shape (components, columns).
 
-    Takes a `Beta` prior.
+    `prior` is a `Beta`. `missing` and `columns` are as in `Family`.
     """
 
     support: ClassVar[str] = "0 or 1"
 
     def __init__(
-        self, probability: Any, *, prior: Any = None, missing: bool = False, columns: Columns = None
+        self,
+        probability: Numbers,
+        *,
+        prior: Beta | None = None,
+        missing: bool = False,
+        columns: Columns = None,
     ) -> None:
         self._set(probability, prior, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         return cls(ones / 2, columns=columns, **options)
 
@@ -92,7 +99,9 @@ class Binomial(_Binary):
     """Independent counts of successes, with a `probability` of shape (components, columns).
 
     The data is a tuple `(successes, trials)`, with trials for each row or each cell. If the family
-    has `trials`, one number for all cells, the data is just the successes. Takes a `Beta` prior.
+    has `trials`, one number for all cells, the data is just the successes.
+
+    `prior` is a `Beta`. `missing` and `columns` are as in `Family`.
     """
 
     trials: int | None = eqx.field(static=True)
@@ -101,10 +110,10 @@ class Binomial(_Binary):
 
     def __init__(
         self,
-        probability: Any,
+        probability: Numbers,
         trials: int | None = None,
         *,
-        prior: Any = None,
+        prior: Beta | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -112,12 +121,13 @@ class Binomial(_Binary):
         self._set(probability, prior, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
-        is_pair = options.get("trials") is None and isinstance(data, tuple)
-        ones, columns = ones_for(data[0] if is_pair else data, size)
+    def template(cls, data: object, size: int, **options: Any) -> Self:
+        if options.get("trials") is None and isinstance(data, tuple):
+            data = data[0]
+        ones, columns = ones_for(data, size)
         return cls(ones / 2, columns=columns, **options)
 
-    def read(self, data: Any, name: str) -> PyTree:
+    def read(self, data: object, name: str) -> PyTree:
         if self.trials is not None:
             return super().read(data, name)
         if not isinstance(data, tuple) or len(data) != 2:

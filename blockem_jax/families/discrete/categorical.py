@@ -1,6 +1,6 @@
 """Columns that each hold one of a few categories."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.data import categories as coding
-from blockem_jax.data.arrays import float_type
+from blockem_jax.data.arrays import Numbers, float_type
 from blockem_jax.data.columns import Column
 from blockem_jax.data.options import as_count
 from blockem_jax.data.registry import saveable
@@ -41,7 +42,9 @@ class Categorical(OnSimplex):
 
     Cells are 0, 1, ..., or labels from `categories`, which has one list for each column. In an
     array of numbers, as `sample` gives, a text label is its place in that list. Columns with fewer
-    categories are padded with probability 0. Takes a `Dirichlet` prior.
+    categories are padded with probability 0.
+
+    `prior` is a `Dirichlet`. `missing` and `columns` are as in `Family`.
     """
 
     categories: tuple[tuple[Hashable, ...], ...] | None = eqx.field(static=True)
@@ -51,10 +54,10 @@ class Categorical(OnSimplex):
 
     def __init__(
         self,
-        probabilities: Any,
-        categories: Any = None,
+        probabilities: Numbers,
+        categories: Iterable[Iterable[Hashable]] | None = None,
         *,
-        prior: Any = None,
+        prior: Dirichlet | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -66,9 +69,9 @@ class Categorical(OnSimplex):
             )
         coding.refuse_count(shape[-1], 0)
         self.categories = None if categories is None else coding.as_lists(categories, shape[-2])
-        if max(self.sizes) > shape[-1]:
+        if max(self._sizes) > shape[-1]:
             raise ValueError(
-                f"A column has {max(self.sizes)} categories, but probabilities has {shape[-1]}."
+                f"A column has {max(self._sizes)} categories, but probabilities has {shape[-1]}."
             )
         if prior is not None:
             prior = require_prior(prior, Dirichlet, "Categorical")
@@ -77,7 +80,12 @@ class Categorical(OnSimplex):
 
     @classmethod
     def template(
-        cls, data: Any, size: int, n_categories: Any = None, categories: Any = None, **options: Any
+        cls,
+        data: object,
+        size: int,
+        n_categories: int | None = None,
+        categories: Iterable[Iterable[Hashable]] | None = None,
+        **options: Any,
     ) -> Self:
         table = as_cells(data, "x")
         if n_categories is not None:
@@ -106,14 +114,14 @@ class Categorical(OnSimplex):
         return type(self)(even, lists, prior=prior, missing=self.missing, columns=self.columns)
 
     @property
-    def sizes(self) -> list[int]:
+    def _sizes(self) -> list[int]:
         if self.categories is None:
             return [self.probabilities.shape[-1]] * self.dim
         return list(map(len, self.categories))
 
     @property
     def parameter_counts(self) -> dict[str, int]:
-        return {"probabilities": sum(self.sizes) - self.dim}
+        return {"probabilities": sum(self._sizes) - self.dim}
 
     def table(self, total: float = 1.0) -> Totals:
         return self.probabilities.mT
@@ -122,10 +130,10 @@ class Categorical(OnSimplex):
         return replace(self, probabilities=table.mT)
 
     def pseudo_counts(self) -> Totals:
-        real = _real(self.sizes, self.probabilities.shape[-1])
+        real = _real(self._sizes, self.probabilities.shape[-1])
         return jnp.where(real.T[None], super().pseudo_counts(), 0)
 
-    def read(self, data: Any, name: str) -> Any:
+    def read(self, data: object, name: str) -> Any:
         is_numeric = isinstance(data, jax.Array | np.ndarray) and data.dtype.kind not in "OSUTmM"
         if self.categories is None or is_numeric:
             return super().read(data, name)
@@ -134,7 +142,7 @@ class Categorical(OnSimplex):
     def _codes(self, like: Array) -> Float[np.ndarray, "dim categories"]:
         """The number that stands for each category, and NaN for padding."""
         codes = np.full(self.probabilities.shape[-2:], np.nan, like.dtype)
-        for column, size in enumerate(self.sizes):
+        for column, size in enumerate(self._sizes):
             labels = range(size) if self.categories is None else self.categories[column]
             codes[column, :size] = coding.codes_for(labels)
         return codes
@@ -143,10 +151,10 @@ class Categorical(OnSimplex):
     def _is_wide(self) -> bool:
         """Whether a feature for every entry of the padded table would be mostly waste."""
         width = self.probabilities.shape[-1]
-        return width > _MOST_FEATURES or self.dim * width > 4 * sum(self.sizes)
+        return width > _MOST_FEATURES or self.dim * width > 4 * sum(self._sizes)
 
     def slots(self, values: Float[Array, "... dim"]) -> Slots:
-        """Each cell's place in the table, as `LookupKernel` counts them."""
+        """The place of each cell of `values` in the table, as `LookupKernel` counts them."""
         codes = self._codes(values)
         order, starts = np.argsort(codes, axis=1), codes.shape[1] * np.arange(self.dim)[:, None]
 
@@ -169,7 +177,7 @@ class Categorical(OnSimplex):
 
     def _coordinates(self) -> tuple[Int[np.ndarray, " slots"], Int[np.ndarray, " coordinates"]]:
         """For clustering, a wide column's categories share coordinates: each slot's, and whose."""
-        widths, places = np.minimum(self.sizes, _MOST_FEATURES), np.arange(self.table().shape[1])
+        widths, places = np.minimum(self._sizes, _MOST_FEATURES), np.arange(self.table().shape[1])
         shared = (np.cumsum(widths) - widths)[:, None] + places[None] % widths[:, None]
         return shared.ravel().astype(np.int32), np.repeat(np.arange(self.dim), widths)
 
@@ -194,7 +202,7 @@ class Categorical(OnSimplex):
         return replace(self, probabilities=table)
 
     def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
-        labels = self.categories[column] if self.categories else range(self.sizes[column])
+        labels = self.categories[column] if self.categories else range(self._sizes[column])
         return self.label(column), f"The categories there are {list(labels[:20])}"
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
@@ -216,7 +224,7 @@ def _real(sizes: list[int], width: int) -> np.ndarray:
     return np.arange(width)[None] < np.array(sizes)[:, None]
 
 
-def _even(lists: Any, size: int, dtype: Any) -> np.ndarray:
+def _even(lists: Any, size: int, dtype: DTypeLike) -> np.ndarray:
     width = max(map(len, lists))
     hardware.require_memory(
         _COPIES_IN_A_ROUND * size * len(lists) * width * np.dtype(dtype).itemsize,

@@ -1,5 +1,6 @@
 """Counts over the columns, such as the words of a document."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
@@ -26,8 +28,8 @@ from blockem_jax.numerics.special import log_factorial
 class Multinomial(OnSimplex):
     """Rows of counts, with `probabilities` of shape (components, columns).
 
-    Each row's total is taken as given. `trials` is that total for `sample`. Takes a `Dirichlet`
-    prior. With `missing`, a row may be NaN as a whole.
+    Each row's total is taken as given, and `trials` is that total for `sample`. `prior` is a
+    `Dirichlet`. With `missing`, a row may be NaN as a whole. `columns` is as in `Family`.
     """
 
     trials: int | None = eqx.field(static=True)
@@ -37,10 +39,10 @@ class Multinomial(OnSimplex):
 
     def __init__(
         self,
-        probabilities: Any,
+        probabilities: Numbers,
         trials: int | None = None,
         *,
-        prior: Any = None,
+        prior: Dirichlet | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -52,7 +54,7 @@ class Multinomial(OnSimplex):
         self._configure(prior, missing, columns)
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         return cls(ones / ones.shape[1], columns=columns, **options)
 
@@ -84,7 +86,9 @@ class Multinomial(OnSimplex):
     def accepts(self, values: Array) -> Array:
         return self.supports(values) | (jnp.isnan(values).all(-1, keepdims=True) & self.missing)
 
-    def _by_cell(self, values: PyTree, function: Any) -> tuple[Any, Array, Array]:
+    def _by_cell(
+        self, values: PyTree, function: Callable[[PyTree], PyTree]
+    ) -> tuple[Any, Array, Array]:
         result, real, outside = super()._by_cell(values, function)
         return result, real.all(-1, keepdims=True), outside.any(-1, keepdims=True)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data import arrays, rounding
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Gain, Traits, ones_for
@@ -190,7 +191,7 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
         return own, unconstrained._count_floored(whole, evidence.survey)[0]
 
     @classmethod
-    def template(cls, data: Any, size: int, **options: Any) -> Self:
+    def template(cls, data: object, size: int, **options: Any) -> Self:
         ones, columns = ones_for(data, size)
         make: Any = cls
         return make(ones, cls._spread_from(ones), columns=columns, **options)
@@ -207,7 +208,7 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
         return statistics.widened(jnp.broadcast_to(extra, statistics.mean.shape))
 
 
-def read_ridge(ridge: Any, mean: ByColumn) -> PerComponent | None:
+def read_ridge(ridge: Numbers | None, mean: ByColumn) -> PerComponent | None:
     if ridge is None:
         return None
     return arrays.broadcast_parameter(ridge, "ridge", mean.shape[:-1], mean.dtype)
@@ -215,11 +216,11 @@ def read_ridge(ridge: Any, mean: ByColumn) -> PerComponent | None:
 
 def read_parameters(
     family: str,
-    mean: Any,
-    spread: Any,
+    mean: Numbers,
+    spread: Numbers,
     spread_name: str,
     spread_axes: int,
-    min_variance: Any,
+    min_variance: Numbers | None,
     tied: bool,
 ) -> tuple[Array, Array, Array | None]:
     """Constructor arguments as arrays of one type, with `spread_axes` column axes on the spread."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.registry import saveable
 from blockem_jax.families.base import Columns, Evidence, Gain, Traits
 from blockem_jax.families.gaussian.base import AbstractGaussian, Target, read_parameters, read_ridge
@@ -33,13 +34,13 @@ class _AxisAligned(AbstractGaussian):
 
     def __init__(
         self,
-        mean: Any,
-        variance: Any,
-        min_variance: Any = None,
+        mean: Numbers,
+        variance: Numbers,
+        min_variance: Numbers | None = None,
         *,
-        ridge: Any = None,
+        ridge: Numbers | None = None,
         tied: bool = False,
-        prior: Any = None,
+        prior: NormalInverseGamma | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:
@@ -146,7 +147,9 @@ class DiagonalGaussian(_AxisAligned):
 
         DiagonalGaussian(mean=[[0.0, 0.0], [5.0, 5.0]], variance=[[1.0, 2.0], [1.0, 1.0]])
 
-    The options are those of `Gaussian`, but the prior is a `NormalInverseGamma`.
+    Both `mean` and `variance` have shape (components, columns).
+    `prior` is a `NormalInverseGamma`. `min_variance`, `ridge`, `tied`, `missing` and `columns` are
+    as in `Gaussian`.
     """
 
     variance_axes: ClassVar[int] = 1
@@ -171,7 +174,9 @@ class SphericalGaussian(_AxisAligned):
 
         SphericalGaussian(mean=[[0.0, 0.0], [5.0, 5.0]], variance=[1.0, 2.0])
 
-    The options are those of `Gaussian`, but the prior is a `NormalInverseGamma`.
+    `mean` has shape (components, columns), and `variance` (components,).
+    `prior` is a `NormalInverseGamma`. `min_variance`, `ridge`, `tied`, `missing` and `columns` are
+    as in `Gaussian`.
     """
 
     variance_axes: ClassVar[int] = 0

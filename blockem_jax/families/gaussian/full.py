@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.families.base import Columns, Evidence, Gain, Traits
@@ -39,6 +40,7 @@ class Gaussian(AbstractGaussian):
 
         Gaussian(mean=[[0.0, 0.0], [5.0, 5.0]], covariance=[jnp.eye(2), 2 * jnp.eye(2)])
 
+    - `mean` has shape (components, columns), and `covariance` (components, columns, columns).
     - `min_variance` (one number, or one for each column) keeps fits from going narrower in any
       direction.
     - `ridge` is added to every variance in each M-step, as scikit-learn's `reg_covar` is. Rounds
@@ -59,13 +61,13 @@ class Gaussian(AbstractGaussian):
 
     def __init__(
         self,
-        mean: Any,
-        covariance: Any,
-        min_variance: Any = None,
+        mean: Numbers,
+        covariance: Numbers,
+        min_variance: Numbers | None = None,
         *,
-        ridge: Any = None,
+        ridge: Numbers | None = None,
         tied: bool = False,
-        prior: Any = None,
+        prior: NormalInverseWishart | None = None,
         missing: bool = False,
         columns: Columns = None,
     ) -> None:

@@ -5,11 +5,11 @@ rows, so the M-step is the ordinary one.
 """
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.moments import Moments
@@ -79,7 +79,7 @@ class OfExpectedRows(Kernel):
     log_weights: PerComponent
 
     @abc.abstractmethod
-    def expected_rows(self, features: Any, shares: Scores) -> Values:
+    def expected_rows(self, features: PyTree, shares: Scores) -> Values:
         """The mean of each row, given its observed cells and its `shares` of the components."""
 
     def statistics(self, sums: tuple[Array, Array, Array]) -> tuple[PerComponent, Moments]:

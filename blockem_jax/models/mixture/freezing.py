@@ -1,13 +1,13 @@
 """Freezing parts of a mixture, and counting the parameters that are left."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from blockem_jax.data.arrays import Numbers
 from blockem_jax.families import constraints
 from blockem_jax.families.stacks import split
 from blockem_jax.models.mixture.parameters import M, MixtureParameters, rebuilt
@@ -18,7 +18,7 @@ def _means(name: str, parameter: str) -> bool:
     return name == parameter or parameter.endswith(f".{name}") or parameter.startswith(f"{name}.")
 
 
-def freeze(model: M, names: Sequence[str], components: Any) -> M:
+def freeze(model: M, names: Sequence[str], components: Numbers | None) -> M:
     known = {name for group in model.groups for name in group.parameter_counts}
     for name in names:
         if name != "weights" and not any(_means(name, parameter) for parameter in known):

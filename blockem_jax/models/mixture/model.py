@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import as_parameter, owned
+from blockem_jax.data.arrays import Numbers, as_parameter, owned
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.preparation.checking import refuse_model
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import DataLike
 from blockem_jax.families import constraints, stacks
 from blockem_jax.families.base import Family
 from blockem_jax.families.discrete.multinomial import Multinomial
@@ -55,7 +56,9 @@ class Mixture(MixtureParameters):
     - `prior`: a `Dirichlet` on the weights.
     """
 
-    def __init__(self, weights: Any, components: Any, *, prior: Dirichlet | None = None) -> None:
+    def __init__(
+        self, weights: Numbers, components: Any, *, prior: Dirichlet | None = None
+    ) -> None:
         self.weights, self.frozen = as_parameter(weights, "weights"), None
         is_several = isinstance(components, list | tuple)
         self.components = (
@@ -72,7 +75,7 @@ class Mixture(MixtureParameters):
             prior = prior.spread_evenly(self.weights.dtype, self.weights.shape)
         self.prior = prior
 
-    def freeze(self, *names: str, components: Any = None) -> Self:
+    def freeze(self, *names: str, components: Numbers | None = None) -> Self:
         """A copy in which a fit leaves the parameters `names` as they are, bit for bit.
 
             model.freeze("mean")               # of every component
@@ -91,11 +94,11 @@ class Mixture(MixtureParameters):
 
     # Scoring
 
-    def posterior(self, x: Any) -> Float[Array, "rows components"]:
+    def posterior(self, x: DataLike) -> Float[Array, "rows components"]:
         """The probability of each component, given each row of `x`; NaN if none can give it."""
         return score_rows(_row_posteriors, self, x)
 
-    def predict(self, x: Any) -> Int[Array, " rows"]:
+    def predict(self, x: DataLike) -> Int[Array, " rows"]:
         """The most probable component of each row of `x`; -1 for one that none can give."""
         return score_rows(_row_labels, self, x)
 
@@ -219,7 +222,7 @@ def _sample(model: Mixture, key: PRNGKeyArray, n: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], drawn)
 
 
-def _as_family(component: Any) -> Any:
+def _as_family(component: object) -> Any:
     """One mixture, or a batch of them, as a stack of components."""
     if not isinstance(component, Mixture):
         return component

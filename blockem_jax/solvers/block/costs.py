@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ def measured_costs(model: Mixture, rows: Rows) -> PerComponent:
     return _for_each_block(model, costs)
 
 
-def _timed(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
+def _timed(function: Callable[..., T], *arguments: object) -> tuple[T, float]:
     began = time.perf_counter()
     return jax.block_until_ready(function(*arguments)), time.perf_counter() - began
 
@@ -62,7 +62,7 @@ class Stopwatch:
         self.began = time.perf_counter()
         self.seconds: dict[str, float] = {}
 
-    def run(self, name: str, phase: Callable[..., T], *arguments: Any) -> T:
+    def run(self, name: str, phase: Callable[..., T], *arguments: object) -> T:
         if not self.on:
             return phase(*arguments)
         outcome, self.seconds[name] = _timed(_compiled(phase), *arguments)

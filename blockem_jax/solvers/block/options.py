@@ -1,7 +1,5 @@
 """The options of block EM, in small groups. All are traced, so that new values never recompile."""
 
-from typing import Any
-
 import equinox as eqx
 from jaxtyping import ArrayLike
 
@@ -31,13 +29,13 @@ class Schedule(eqx.Module):
     def __init__(
         self,
         *,
-        max_skip_rounds: Any = 30,
-        full_refresh_interval: Any = 30,
-        schedule_wave_rounds: Any = 8,
+        max_skip_rounds: ArrayLike | None = 30,
+        full_refresh_interval: ArrayLike | None = 30,
+        schedule_wave_rounds: ArrayLike = 8,
         lookahead: bool = True,
         restrict_rows: bool = True,
-        weight_tol: Any = 1e-4,
-        tie_tol: Any = 0.0,
+        weight_tol: ArrayLike = 1e-4,
+        tie_tol: ArrayLike = 0.0,
     ) -> None:
         self.max_skip_rounds = as_interval(max_skip_rounds, "max_skip_rounds", least=0)
         self.full_refresh_interval = as_interval(full_refresh_interval, "full_refresh_interval")
@@ -66,11 +64,11 @@ class Safeguards(eqx.Module):
     def __init__(
         self,
         *,
-        objective_audit_interval: Any = 30,
-        escape_after_rejections: Any = 3,
-        stall_patience: Any = 5,
-        accept_tolerance: Any = 0.0,
-        boundary_weight_step: Any = None,
+        objective_audit_interval: ArrayLike | None = 30,
+        escape_after_rejections: ArrayLike = 3,
+        stall_patience: ArrayLike = 5,
+        accept_tolerance: ArrayLike = 0.0,
+        boundary_weight_step: ArrayLike | None = None,
     ) -> None:
         self.objective_audit_interval = as_interval(
             objective_audit_interval, "objective_audit_interval"
@@ -99,7 +97,11 @@ class Freeze(eqx.Module):
     freeze_patience: ArrayLike
 
     def __init__(
-        self, *, weight_tol: Any = 1e-4, weight_delta_tol: Any = 1e-8, freeze_patience: Any = 3
+        self,
+        *,
+        weight_tol: ArrayLike = 1e-4,
+        weight_delta_tol: ArrayLike = 1e-8,
+        freeze_patience: ArrayLike = 3,
     ) -> None:
         self.weight_tol = as_real(weight_tol, "weight_tol", high=1)
         self.weight_delta_tol = as_real(weight_delta_tol, "weight_delta_tol")

@@ -1,9 +1,9 @@
 """The phases of a block round that touch the model or the rows. Each can be timed on its own."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
@@ -57,7 +57,7 @@ def _keeping_inactive(
 
 
 def e_step(
-    state: State, plan: Plan, restrict: ArrayLike, rows: Rows, narrow: Any
+    state: State, plan: Plan, restrict: ArrayLike, rows: Rows, narrow: Array | None
 ) -> tuple[Outcome, Focus | None]:
     """The active statistics and the split normaliser. An unchanged selection has them already."""
     model, memory, zero = state.model, state.memory, jnp.zeros_like(state.objective)
@@ -99,7 +99,12 @@ def m_step(
 
 
 def score(
-    candidate: Mixture, plan: Plan, before: Outcome, focus: Focus | None, rows: Rows, narrow: Any
+    candidate: Mixture,
+    plan: Plan,
+    before: Outcome,
+    focus: Focus | None,
+    rows: Rows,
+    narrow: Array | None,
 ) -> tuple[Outcome, Flag]:
     """The candidate's E-step from its active components, and whether it skipped some rows."""
     arguments = (candidate, plan.active, before.normaliser, rows, narrow)

@@ -75,7 +75,10 @@ def _as_budgets(budgets: Sequence[float]) -> PerBudget:
 
 @saveable
 class Bandit(Controller):
-    """Picks among `budgets` by upper confidence bound, forgetting by `discount` a round."""
+    """A `policy` that picks among `budgets` by upper confidence bound.
+
+    `exploration` is the width of that bound. Each round multiplies past rewards by `discount`.
+    """
 
     budgets: PerBudget
     pulls: PerBudget
@@ -111,7 +114,7 @@ class Bandit(Controller):
 class DesignModel(Controller):
     """Predicts the reward from the budget and the round's context, by ridge regression.
 
-    It picks the budget whose prediction, plus `exploration` standard errors, is highest.
+    Of the `budgets` it picks that whose prediction, plus `exploration` standard errors, is highest.
     """
 
     budgets: PerBudget

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.options import as_real
@@ -72,6 +73,8 @@ class BlockEM(Solver):
     wins where a few of many components are hard. With no budget given it spends 1/8, or runs
     full rounds while the gain is spread over more components than that buys.
 
+    - `full_tree_every_round`: update every component in every round, as a budget of 1 does.
+    - `schedule`, `safeguards`, `freeze`: a `Schedule`, `Safeguards` and a `Freeze`.
     - `policy`: a `Bandit` or `DesignModel` that chooses the budget instead.
     - `cost_model`: free parameters ("structural"), or time ("measured"; host loop only).
     - `compute_dtype`: a narrower type for the scores of partial rounds. Sums stay wide.
@@ -91,7 +94,7 @@ class BlockEM(Solver):
 
     def __init__(
         self,
-        budget_fraction: Any = None,
+        budget_fraction: ArrayLike | None = None,
         *,
         full_tree_every_round: bool = False,
         schedule: Schedule | None = None,
@@ -99,7 +102,7 @@ class BlockEM(Solver):
         policy: Controller | None = None,
         freeze: Freeze | None = None,
         cost_model: Literal["structural", "measured"] = "structural",
-        compute_dtype: Any = None,
+        compute_dtype: DTypeLike | None = None,
         timed: bool = False,
     ) -> None:
         fraction = _DEFAULT_BUDGET if budget_fraction is None else budget_fraction
@@ -121,7 +124,7 @@ class BlockEM(Solver):
 
     @staticmethod
     def supports(model: LatentModel) -> bool:
-        """Whether the model's components can be updated one at a time."""
+        """Whether the components of `model` can be updated one at a time."""
         return isinstance(model, Mixture) and not any(group.ties for group in model.groups)
 
     def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
@@ -315,7 +318,7 @@ def _after_audit(ending: Ending, audit: Audit, tolerance: ArrayLike) -> tuple[Co
     return first_true([(failed, Status.AUDIT_FAILED)], status), failed
 
 
-def _of_kind(value: Any, kind: type, name: str) -> Any:
+def _of_kind(value: object, kind: type, name: str) -> Any:
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}.")
     return value
