@@ -71,4 +71,4 @@ def test_tiles_are_few_and_large():
 def test_the_gpu_check_runs_in_its_small_mode():
     table = finish(launch("benchmarks.gpu_check", "--small"))
     assert table.count("| ok |") == 4
-    assert all(stage in table for stage in ("sweep", "floor", "times ours"))
+    assert all(stage in table for stage in ("same bits", "floor", "times ours"))
