@@ -1,8 +1,11 @@
 """Saving, loading and resuming."""
 
+import collections
 import json
 import os
 import pickle
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -13,8 +16,9 @@ import pytest
 import safetensors.numpy
 
 import blockem_jax as bem
+from blockem_jax import sfs
 from blockem_jax.data.fingerprints import fingerprint
-from blockem_jax.io import files
+from blockem_jax.io import files, version_1
 from tests import killable_fit
 from tests.family_cases import Gumbel
 from tests.saved_models import LABELS, every_label, every_part
@@ -99,6 +103,21 @@ def test_version_1_checkpoints_resume(path, name):
     )
     assert seen[0] == 5
     assert_close(resumed.objective, bem.fit(START, X, solver).objective, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["default", "WindowEM", "BlockEM"])
+def test_version_1_checkpoints_lose_nothing_that_a_fit_still_keeps(path, name, monkeypatch):
+    def migrated(saved, fresh):
+        leaves = real(saved, fresh)
+        unused.extend(old for old, leaf in saved.items() if leaf not in leaves.values())
+        return leaves
+
+    real, unused = version_1.migrated, []
+    monkeypatch.setattr(version_1, "migrated", migrated)
+    bem.fit(START, X, getattr(bem, name, bem.Auto)(), checkpoint=from_version_1(name, path))
+    derived = ("n_active", "measured_q_gain", "responsibility_columns")
+    assert unused
+    assert all(old.endswith(derived) if name == "BlockEM" else ".audit" in old for old in unused)
 
 
 def test_a_converged_version_1_checkpoint_is_tested_again(path):
@@ -195,6 +214,27 @@ def test_your_own_parts_need_a_template(path):
     with pytest.raises(ValueError, match="differ in structure"):
         bem.load(path, like=START)
     assert eqx.tree_equal(bem.load(path, like=own(0.0)), own(3.0))
+
+
+def test_a_saveable_class_needs_no_template_but_must_keep_its_fields(path):
+    def define(*fields):
+        return bem.saveable(collections.namedtuple("Gaussian", fields))
+
+    own = define("size")
+    bem.save(path, [own(3), START, every_part().components["a"]])
+    mine, _, built_in = bem.load(path)
+    assert (type(mine), mine.size, type(built_in)) == (own, 3, bem.Gaussian)
+    define("length")
+    with pytest.raises(ValueError, match=r"own Gaussian, with the fields \['size'\]"):
+        bem.load(path)
+    with pytest.raises(TypeError, match="named tuple, enum or dataclass"):
+        bem.saveable(int)
+
+
+def test_a_spectrum_loads_in_a_process_that_has_not_imported_it(path):
+    bem.save(path, sfs.Spectrum.uniform(4))
+    check = "import sys, blockem_jax as bem; assert bem.load(sys.argv[1]).shape == (4,)"
+    subprocess.run([sys.executable, "-c", check, path], check=True)
 
 
 def test_bad_files_are_named(path):
