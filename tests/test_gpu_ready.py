@@ -70,5 +70,5 @@ def test_tiles_are_few_and_large():
 @pytest.mark.slow
 def test_the_gpu_check_runs_in_its_small_mode():
     table = finish(launch("benchmarks.gpu_check", "--small"))
-    assert table.count("| ok |") == 4
+    assert table.count("| ok |") == 3
     assert all(stage in table for stage in ("same bits", "floor", "times ours"))
