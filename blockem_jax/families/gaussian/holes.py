@@ -107,23 +107,27 @@ class Conditioned(NamedTuple):
 
 
 def _invert(blocks: Blocks) -> tuple[Blocks, Scores]:
-    """Inverses and log determinants, by the sweep operator."""
+    """Inverses and log determinants, by Gauss-Jordan elimination."""
     size = blocks.shape[1]
     if size == 1:
         return 1 / blocks, jnp.log(blocks[:, 0, 0])
     numbers = jnp.arange(size, dtype=jnp.int32)
 
-    def sweep(sofar: tuple[Blocks, Scores], number: Array) -> tuple[tuple[Blocks, Scores], None]:
+    def eliminate(
+        sofar: tuple[Blocks, Scores], number: Array
+    ) -> tuple[tuple[Blocks, Scores], None]:
         blocks, total = sofar
         here, row = (numbers == number)[None, :, None], blocks[:, number]
         pivot = row[:, number]
         row = jnp.where(here, -1, row)
         kept = jnp.where(here[:, None] | here[:, :, None], 0, blocks)
-        swept = kept - (row / pivot[:, None])[:, None] * row[:, :, None]
-        return (swept, total + jnp.log(pivot)), None
+        reduced = kept - (row / pivot[:, None])[:, None] * row[:, :, None]
+        return (reduced, total + jnp.log(pivot)), None
 
-    (swept, total), _ = jax.lax.scan(sweep, (blocks, jnp.zeros_like(blocks[:, 0, 0])), numbers)
-    return -swept, total
+    (reduced, total), _ = jax.lax.scan(
+        eliminate, (blocks, jnp.zeros_like(blocks[:, 0, 0])), numbers
+    )
+    return -reduced, total
 
 
 class FastMissing(OfExpectedRows):
