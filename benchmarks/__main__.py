@@ -29,6 +29,8 @@ BENCHMARKS = {
     "operations": "operations.run",
     "growth": "operations.growth",
     "first": "first_call.run",
+    "groups": "first_call.row_counts",
+    "warm": "first_call.warm",
 }
 PEERS = [*peers.PEERS, "stepmix", "mixle", "numpy"]
 

@@ -12,7 +12,9 @@ import jax
 import numpy as np
 
 from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.streams import DataLike
+from blockem_jax.programs.calls import program
 
 try:
     from sklearn import mixture
@@ -28,7 +30,6 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 import blockem_jax as bem
 from blockem_jax._sklearn_rounds import Pause, Start, digest
 from blockem_jax.data.meshes import under_any_mesh
-from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.solvers.base import Solver
@@ -41,9 +42,6 @@ _FAMILIES: dict[str, Any] = {
     "spherical": bem.SphericalGaussian,
 }
 _FLOATS = [np.float64, np.float32]
-# Small inputs are padded to a few shapes, so that folds and grids do not each compile anew.
-_PADDED_ROWS = 256, 2**14
-_FEWEST_COMPONENTS = 4
 # Fewer rows than this are scored by NumPy sooner than anything compiles.
 _FEWEST_SCORED_ROWS = 2**13
 # Word for word scikit-learn's, because people filter warnings by their text.
@@ -140,9 +138,9 @@ class GaussianMixture(mixture.GaussianMixture):
             state = self._carried_for(self.window)
             if state is None:
                 start = self if is_fitted else self._best_start(x, weights)
-                state = online.init(start.model_, _padded(x, weights)[0])
+                state = online.init(start.model_, x)
                 self.n_iter_, self.lower_bounds_ = 0, []
-            state = online.update(state, *_padded(x, weights))
+            state = online.update(state, x, weights)
             self._keep(*_parts(state.model))
             self._carry(state, self.window)
             self.lower_bound_ = float(state.objective)
@@ -204,16 +202,16 @@ class GaussianMixture(mixture.GaussianMixture):
         random_state = check_random_state(self.random_state)
         if all(part is not None for part in given):
             return self._fitted(given, x, weights, _next_key(random_state), self.max_iter)
-        starter = self._starter(x, weights, is_free=all(part is None for part in given))
+        starter = self._starter(x, weights)
         best, best_marks = None, np.full(2, -np.inf)
         for _ in range(self.n_init):
             key = _next_key(random_state)
-            found = _parts(starter.start(key))
+            found = _parts(starter.form.restored(starter.start(key)))
             if starter.method == "random":  # the other starts have it from their M-step
                 found[2] += self.reg_covar * (np.eye(x.shape[1]) if self._is_full else 1)
             start = [a if own is None else own for own, a in zip(given, found, strict=True)]
             try:
-                fitted = self._fitted(start, x, weights, key, self.max_iter, starter.rows)
+                fitted = self._fitted(start, x, weights, key, self.max_iter)
             except ValueError as error:
                 failure = error
                 continue
@@ -227,20 +225,19 @@ class GaussianMixture(mixture.GaussianMixture):
             raise failure
         return best
 
-    def _starter(self, x: np.ndarray, weights: np.ndarray | None, is_free: bool) -> Starter:
-        size = width = self.n_components
-        if is_free and len(x) <= _PADDED_ROWS[1]:
-            width = max(_FEWEST_COMPONENTS, 1 << (size - 1).bit_length())
+    def _starter(self, x: np.ndarray, weights: np.ndarray | None) -> Starter:
         method = "random" if self.init_params.startswith("random") else "kmeans"
-        family, chunk = _FAMILIES[self.covariance_type], bem.Chunk(*_padded(x, weights))
-        return Starter.of(family, chunk, width, method=method, **self._options).with_live(size)
+        family, chunk = _FAMILIES[self.covariance_type], bem.Chunk(x, weights)
+        options: dict[str, Any] = self._options | {"method": method}
+        return Starter.of(family, chunk, self.n_components, False, Leeway.ALL, **options)
 
     @under_any_mesh
     def _continued(self, x: np.ndarray, weights: np.ndarray | None) -> Self:
         """A copy after a warm start."""
         key = _next_key(check_random_state(self.random_state))
         if (run := self._carried_for(x, weights, self.solver)) is not None:
-            return self._fitted(_parts(run.state.model), x, weights, key, self.max_iter, run=run)
+            start = [part[: len(self.means_)] for part in _parts(run.state.model)]
+            return self._fitted(start, x, weights, key, self.max_iter, run=run)
         # A solver that starts afresh has no past to stop by, so scikit-learn's rule judges round 1.
         change = self._score(x, weights) - getattr(self, "lower_bound_", -np.inf)
         settled = self.max_iter > 0 and abs(change) < self.tol
@@ -256,18 +253,16 @@ class GaussianMixture(mixture.GaussianMixture):
         weights: np.ndarray | None,
         key: jax.Array,
         n_rounds: int,
-        rows: Rows | None = None,
         run: Run | None = None,
     ) -> Self:
-        """A copy, fitted from `start` or on from `run`. `rows` are the data, already prepared."""
-        data, padded_weights = _padded(x, weights) if rows is None else (rows, None)
+        """A copy, fitted from `start` or on from `run`."""
         pause = Pause(run)
         with warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning):
             result = bem.fit(
                 self._mixture(Start, start, x.dtype),
-                data,
+                x,
                 self.solver,
-                sample_weight=padded_weights,
+                sample_weight=weights,
                 max_rounds=pause.rounds + n_rounds,
                 tol=bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None,
                 key=key,
@@ -281,8 +276,7 @@ class GaussianMixture(mixture.GaussianMixture):
         if has_failed(result.status):
             raise ValueError(f"Fitting the mixture model failed. {result.status.message}")
         fitted, history = copy.copy(self), jax.device_get(result.history)
-        size = len(self.means_) if self._is_warm else self.n_components
-        fitted._keep(*(part[:size] for part in _parts(result.model)))
+        fitted._keep(*_parts(result.model))
         if not self.reg_covar and n_rounds and np.any(result.collapsed):
             fitted._refuse_collapse(x if weights is None else x[weights > 0])
         fitted.n_iter_ = len(history.objective)
@@ -365,7 +359,7 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def _by_jax(self, x: np.ndarray, method: Callable[..., jax.Array]) -> np.ndarray:
         with jax.enable_x64(np.result_type(x, self._dtype) == np.float64):
-            return np.array(method(self.model_, _padded(x, None)[0]))[: len(x)]
+            return np.array(method(self.model_, x))
 
     def _log_prob(self, x: np.ndarray) -> np.ndarray:
         if self._suits_numpy(x):
@@ -378,17 +372,14 @@ class GaussianMixture(mixture.GaussianMixture):
 
 
 def _next_key(random_state: np.random.RandomState) -> jax.Array:
-    return jax.random.split(jax.random.key(random_state.randint(2**31)), 1)[0]
+    return _first_key(np.int32(random_state.randint(2**31)))
+
+
+@program
+def _first_key(seed: jax.Array) -> jax.Array:
+    return jax.random.split(jax.random.key(seed), 1)[0]
 
 
 def _parts(model: bem.Mixture) -> list[np.ndarray]:
     family = model.components
     return [np.array(a) for a in (model.weights, family.mean, getattr(family, family.spread_name))]
-
-
-def _padded(x: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Any]:
-    if len(x) > _PADDED_ROWS[1]:
-        return x, weights
-    spare = max(_PADDED_ROWS[0], 1 << (len(x) - 1).bit_length()) - len(x)
-    weights = np.ones(len(x), x.dtype) if weights is None else weights
-    return np.pad(x, ((0, spare), (0, 0)), "edge"), np.pad(weights, (0, spare))

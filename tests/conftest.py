@@ -13,6 +13,7 @@ if jax.__version_info__ < (0, 10):
 if not os.environ.get("BLOCKEM_TEST_OPTIMISED"):
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + QUICK_COMPILE
 
+os.environ["BLOCKEM_JAX_CACHE"] = "off"  # tests patch the library, which no key could show
 os.environ["MPLBACKEND"] = "agg"
 # A shell's background jobs ignore Ctrl-C, and its tests would then never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

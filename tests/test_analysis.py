@@ -7,7 +7,6 @@ from scipy import stats
 
 import blockem_jax as bem
 from blockem_jax.analysis.bootstrap import _aligned
-from blockem_jax.fitting.restarts import _fit_batch
 from tests import support
 from tests.support import KEY, TRIANGLE, assert_close, clusters, mixture
 
@@ -15,12 +14,12 @@ from tests.support import KEY, TRIANGLE, assert_close, clusters, mixture
 @pytest.mark.slow
 def test_a_sweep_finds_k_and_the_family_with_one_compilation_for_each_family():
     x, held_out = (clusters(2 * TRIANGLE, 300, seed=seed)[0] for seed in (0, 1))
-    compiled = _fit_batch._cache_size()
     families = [bem.DiagonalGaussian, bem.SphericalGaussian.using(tied=True)]
-    found = bem.sweep(
-        families, x, range(1, 6), key=KEY, n_restarts=3, validation=held_out, solver=bem.EM()
-    )
-    assert _fit_batch._cache_size() == compiled + 2
+    with support.compilations() as names:
+        found = bem.sweep(
+            families, x, range(1, 6), key=KEY, n_restarts=3, validation=held_out, solver=bem.EM()
+        )
+    assert names.count("jit(_fit_batch)") == 2
     assert found.table["family"][found.best_row] == "SphericalGaussian(tied)"
     assert found.model.components.mean.shape == (3, 2)
     for row, result in enumerate(found.results):

@@ -19,7 +19,18 @@ from blockem_jax import sfs
 from tests.support import slow
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["numerics", "data", "families", "models", "solvers", "fitting", "analysis", "io", "sfs"]
+LAYERS = [
+    "numerics",
+    "programs",
+    "data",
+    "families",
+    "models",
+    "solvers",
+    "fitting",
+    "analysis",
+    "io",
+    "sfs",
+]
 MODULES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in (ROOT / "blockem_jax").glob("**/*.py")

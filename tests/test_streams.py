@@ -20,7 +20,8 @@ from scipy.special import logsumexp
 
 import blockem_jax as bem
 from blockem_jax.data import streams
-from blockem_jax.numerics import hardware, hosting
+from blockem_jax.numerics import hardware
+from blockem_jax.programs import hosting
 from tests.support import (
     KEY,
     TRIANGLE,

@@ -1,12 +1,12 @@
 """Standard errors and intervals, by refitting under resampled weights."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.analysis.printing import as_text, named_numbers
@@ -14,21 +14,22 @@ from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
-from blockem_jax.data.preparation.checking import cast, refuse_model
+from blockem_jax.data.preparation.checking import cast, is_sound, refuse_model
 from blockem_jax.data.preparation.preparing import refuse_rounded_model
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.families.stacks import normalise, split
-from blockem_jax.fitting.restarts import count_lanes, in_batches
+from blockem_jax.fitting.lanes import count_lanes, in_batches, keys_at, split_key
 from blockem_jax.fitting.rounds import advance, begin
-from blockem_jax.fitting.task import MAX_ROUNDS, TOL, Task, read_task
+from blockem_jax.fitting.task import MAX_ROUNDS, TOL, Task, leeway_for, read_task
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import rebuilt
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels
 from blockem_jax.numerics.control import is_traced, pad_axes, replace, take
 from blockem_jax.numerics.products import inner_products
+from blockem_jax.programs.calls import program, program_with_static
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.status import Status, has_failed, warn_caller
 
@@ -85,7 +86,7 @@ class Bootstrap(eqx.Module):
         return "Bootstrap(<traced>)" if is_traced(self) else as_text(self.table())
 
 
-@jax.jit
+@program
 def _summary(values: PyTree, status: Array, quantile: float | None) -> Any:
     """That quantile over the replicates that did not fail, or else their standard deviation."""
 
@@ -122,28 +123,33 @@ def bootstrap(
       weights, which stay with their rows. Whole numbers are counts unless it says otherwise.
     - `solver`, `labels` and `max_rounds` are as in `fit`.
     """
-    keys = jax.random.split(as_key(key), as_count(n_replicates, "n_replicates", least=2))
+    keys = split_key(as_key(key), as_count(n_replicates, "n_replicates", least=2))
     chunk = Chunk(data, sample_weight, labels)
-    given = read_task(model, chunk, solver, TOL, keep=is_traced(keys))
+    leeway = leeway_for(solver, None, keys)
+    given = read_task(model, chunk, solver, TOL, None, None, is_traced(keys), leeway)
     if not given.rows.source.is_resident or given.rules.eager:
         raise ValueError("bootstrap needs the rows in memory, and a solver that is not timed.")
     refuse_rounded_model(model, given.rows)
     task, model = given.bare(), cast(model, given.rows.dtype)
-    refuse_model(model)
+    start = given.form.working(model)
+    if not is_traced(sound := is_sound(start)) and not sound:
+        refuse_model(model)
     weighting = Weighting.of(task.rows, weight_kind)
     task = task._replace(rows=replace(task.rows, valid=task.rows.valid & weighting.is_known))
-    lanes = count_lanes(model, task, len(keys))
-    batches = in_batches(keys, lanes)
+    batches = [
+        keys_at(keys, own) for own in in_batches(len(keys), count_lanes(start, task, len(keys)))
+    ]
     max_rounds = as_count(max_rounds, "max_rounds")
-    parts = [_refits(task, model, batch, max_rounds, weighting.are_counts) for batch in batches]
-    replicates, status = jax.tree.map(lambda *own: jnp.concatenate(own)[: len(keys)], *parts)
-    if not is_traced(status) and (odd := int(jnp.sum(status != Status.CONVERGED))):
+    parts = [_refits(task, start, batch, max_rounds, weighting.are_counts) for batch in batches]
+    join = jnp.concatenate if is_traced(parts) else np.concatenate
+    replicates, status = jax.tree.map(lambda *own: jax.device_put(join(own)[: len(keys)]), *parts)
+    if not is_traced(status) and (odd := np.sum(np.asarray(status) != Status.CONVERGED)):
         message = f"{odd} of {len(keys)} replicates did not converge. See the bootstrap's `status`."
         warn_caller(message)
-    return Bootstrap(model, replicates, status)
+    return Bootstrap(model, given.form.restored(replicates, 1), status)
 
 
-@partial(jax.jit, static_argnames="are_counts")
+@program_with_static("are_counts", repeats="keys")
 def _refits(
     task: Task, model: LatentModel, keys: PRNGKeyArray, max_rounds: int, are_counts: bool
 ) -> tuple[Any, Array]:
@@ -159,10 +165,12 @@ def _refits(
 
 
 def _resampled(rows: Rows, key: PRNGKeyArray, are_counts: bool) -> Float[Array, " rows"]:
-    if rows.weights is not None and are_counts:
-        return jax.random.poisson(key, rows.weights).astype(rows.dtype)
-    picks = jax.random.randint(key, (len(rows),), 0, len(rows))
-    return jnp.zeros(len(rows), rows.dtype).at[picks].add(1) * rows.dense_weights()
+    if rows.source.held.weights is not None and are_counts:
+        return jax.random.poisson(key, rows.dense_weights()).astype(rows.dtype)
+    count = rows.source.n_given
+    picks = jax.random.randint(key, (len(rows),), 0, count)
+    picks = jnp.where(jnp.arange(len(rows), dtype=jnp.int32) < count, picks, len(rows))
+    return jnp.zeros(len(rows), rows.dtype).at[picks].add(1, mode="drop") * rows.dense_weights()
 
 
 def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
@@ -183,13 +191,17 @@ def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
     parts = zip(
         model.groups,
         split(model.weights, model.groups),
+        split(reference.weights, reference.groups),
         shares(reference),
         shares(model),
         strict=True,
     )
-    for group, own, wanted, found in parts:
+    for group, own, was, wanted, found in parts:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            places, matches = hungarian_algorithm(-inner_products(wanted, found))
+            # Spare components must stay where they are, even beside one that has lost its rows.
+            alike = (was > 0)[:, None] == (was > 0)[None]
+            costs = jnp.where(alike, -inner_products(wanted, found), 1)
+            places, matches = hungarian_algorithm(costs)
         order = matches[jnp.argsort(places)]
         weights.append(own[order])
         groups.append(take(group, order))

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from blockem_jax.data.arrays import as_numbers, float_type, to_device
 from blockem_jax.data.preparation.checking import refuse_model, refuse_rounded_clusters
+from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import DataLike
 from blockem_jax.data.tiles import map_rows
@@ -26,6 +27,7 @@ from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.products import product
+from blockem_jax.programs.calls import program
 
 
 def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
@@ -56,7 +58,7 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     return _conditioned(model, row)
 
 
-@jax.jit
+@program
 def _conditioned(model: Mixture, given: dict[int, Array]) -> Mixture:
     family = model.components
     row = jnp.full(family.dim, jnp.nan, family.mean.dtype)
@@ -87,7 +89,7 @@ def impute(model: Mixture, x: DataLike) -> PyTree:
     parts = family.parts if isinstance(family, Product) else [family]
     if not any(isinstance(part, AbstractGaussian) for part in parts):
         raise TypeError("impute needs a Mixture of one stack of Gaussians, alone or in a Product.")
-    return score_rows(_imputed, replace(model, components=_allowing_holes(family)), x)
+    return score_rows(_imputed, replace(model, components=_allowing_holes(family)), x, Leeway.ROWS)
 
 
 def _allowing_holes(family: Any) -> Family:

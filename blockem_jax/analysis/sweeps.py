@@ -7,16 +7,16 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PRNGKeyArray
 
 from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
@@ -30,13 +30,16 @@ from blockem_jax.fitting.ranking import Marks
 from blockem_jax.fitting.restarts import fit_restarts
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.starts import Starter
+from blockem_jax.fitting.task import leeway_for
 from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
+from blockem_jax.models.mixture.form import can_widen
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
-from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
+from blockem_jax.numerics import buckets
+from blockem_jax.numerics.control import is_traced, is_tracing, replace
 from blockem_jax.numerics.elementary import weighted
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.status import ConvergenceWarning, Status, warn_caller
 
 Criterion = Literal["bic", "aic", "icl", "held_out"]
@@ -126,24 +129,27 @@ def sweep(
     }
     for_fit |= {"n_restarts": n_restarts, "key": as_key(key), "progress": False}
     chunk, validation = Chunk(collected(x), sample_weight, labels), collected(validation)
+    leeway = leeway_for(for_fit.get("solver"), validation, for_fit["key"])
+    leeway = leeway if for_fit.get("mesh") is None else Leeway.NONE
     entries, results = [], []
     held_rows: list[Any] = []
     with progress_bar(progress, len(families) * len(sizes), "fit") as bar:
         for family in families:
-            widest = Starter.of(family, chunk, sizes[-1], "callback" in for_fit, **options)
+            widest = Starter.of(family, chunk, sizes[-1], "callback" in for_fit, leeway, **options)
             rows, held = widest.rows, None
             n_rows = float(Weighting.of(rows, weight_kind).n_rows)
             if validation is not None:
-                held = read_validation(widest.template, validation, rows)
+                held = read_validation(widest.template, validation, rows, widest.form)
             for starter, size in _starters(widest, sizes):
                 with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                     result = fit_restarts(starter, rows, **for_fit)
                 if result.status == Status.INTERRUPTED:
                     raise KeyboardInterrupt
-                scores = _criteria(result, rows, n_rows, held)
+                working = starter.form.working(result.model)
+                scores = _criteria(replace(result, model=working), rows, n_rows, held)
                 entries.append({"family": _name(family), "n_components": size} | scores)
-                results.append(without_padding(result, size))
-                held_rows.append(held)
+                results.append(result)
+                held_rows.append((working, held))
                 bar.update()
     table = {name: [entry[name] for entry in entries] for name in entries[0]}
     loss = np.nan_to_num(
@@ -151,7 +157,7 @@ def sweep(
     )
     row = int(np.lexsort((loss, [int(Marks.of(result).demerits) for result in results]))[0])
     if criterion == "held_out" and table[criterion][row] == -np.inf:
-        refuse_impossible(results[row].model, held_rows[row])
+        refuse_impossible(*held_rows[row])
     if (status := results[row].status) != Status.CONVERGED and for_fit.get("tol", 0) is not None:
         warn_caller(f"The best fit stopped with {status}. {status.message}")
     return Sweep(table, results, criterion, row)
@@ -162,24 +168,11 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]
     labels = widest.rows.source.held.labels
     if labels is not None and int(labels.max()) >= sizes[0]:
         raise ValueError(f"labels name more components than {sizes[0]}, the fewest in the sweep.")
-    group = widest.template.groups[0]
-    made = {sizes[-1]: widest}
+    widths = [*sizes[:-1], widest.form.working(widest.template).n_components]
     for size in sizes:
-        limit = max(_FIRST_WIDTH, 1 << (size - 1).bit_length())
-        # A prior on a shared parameter is divided among the components, padding and all.
-        width = (
-            size if group.ties and group.traits.has_prior else max(n for n in sizes if n <= limit)
-        )
-        if width not in made:
-            made[width] = replace(widest, template=take(widest.template, slice(width)))
-        yield made[width].with_live(size), size
-
-
-def without_padding(result: Result, size: int) -> Result:
-    def trimmed(tree: PyTree) -> Any:
-        return jax.tree.map(lambda a: jax.device_put(np.asarray(a)[:size]), tree)
-
-    return replace(result, model=trimmed(result.model), collapsed=trimmed(result.collapsed))
+        limit = max(_FIRST_WIDTH, buckets.rounded_up(size))
+        width = max(n for n in widths if n <= limit) if can_widen(widest.template) else size
+        yield widest.narrowed(size, width), size
 
 
 def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.models.base import Scalar
 from blockem_jax.numerics.control import is_traced
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.base import Flag
 
 WeightKind = Literal["counts", "sampling"]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from blockem_jax.numerics.control import is_traced
 
@@ -70,6 +70,17 @@ def as_type(values: AnyArray, dtype: DTypeLike) -> AnyArray:
 
 def on_device(values: AnyArray) -> Array:
     return values if isinstance(values, jax.Array) else jax.device_put(values)
+
+
+def all_on_device(tree: PyTree) -> Any:
+    """In one transfer, which costs far less than one for each array."""
+    leaves, structure = jax.tree.flatten(tree)
+    if not (absent := [leaf for leaf in leaves if not isinstance(leaf, jax.Array)]):
+        return tree
+    moved = iter(jax.device_put(absent))
+    return jax.tree.unflatten(
+        structure, [leaf if isinstance(leaf, jax.Array) else next(moved) for leaf in leaves]
+    )
 
 
 def owned(values: Any) -> Any:

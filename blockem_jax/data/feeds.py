@@ -11,7 +11,7 @@ import numpy as np
 from blockem_jax.data.pieces import Piece, recut
 from blockem_jax.data.sources.base import Batch
 from blockem_jax.data.streams import Stream
-from blockem_jax.numerics.hosting import Service
+from blockem_jax.programs.hosting import Service
 
 
 class Cut(NamedTuple):

@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree, UInt32
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.base import TileOutput, count_rows
 from blockem_jax.data.tiles import Tile, scan_tiles
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 
 
 def row_hashes(values: PyTree, seed: int = 0) -> UInt32[Array, " tile"]:

@@ -1,10 +1,12 @@
 """Checking the numbers that users give as options."""
 
+import functools
 import math
 import operator
 from typing import Any
 
 import jax
+import jax.extend.backend
 import numpy as np
 
 from blockem_jax.numerics.control import is_traced
@@ -52,10 +54,17 @@ def as_real(
     return number
 
 
+@functools.cache
+def _first_key(_device: object) -> jax.Array:
+    """`jax.random.key(0)`, which would compile two programs."""
+    with jax.ensure_compile_time_eval():
+        return jax.random.wrap_key_data(jax.device_put(np.zeros(2, "u4")), impl="threefry2x32")
+
+
 def as_key(key: object) -> jax.Array:
     """A typed PRNG key. None gives a fixed one, so that results repeat."""
     if key is None:
-        return jax.random.key(0)
+        return _first_key(jax.extend.backend.get_default_device())
     if isinstance(key, jax.Array | np.ndarray):
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
             return key  # type: ignore[return-value]

@@ -5,9 +5,10 @@ import jax
 from jaxtyping import PyTree
 
 from blockem_jax.data.tables import Header, Names, Table
+from blockem_jax.numerics.records import Record
 
 
-class Origin(eqx.Module):
+class Origin(Record):
     # Rows as the user gave them, or None if converting them could round nothing.
     unrounded: PyTree
     headers: tuple[Header | None, ...] = eqx.field(static=True)  # one for each array of values

@@ -13,10 +13,12 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from blockem_jax.data.origins import Origin
 from blockem_jax.data.sources.base import Source, count_rows
 from blockem_jax.data.sources.memory import InMemory, subset
+from blockem_jax.data.sources.padded import Padded
 from blockem_jax.numerics.control import replace, take
+from blockem_jax.numerics.records import Record
 
 
-class Data(eqx.Module):
+class Data(Record):
     """Rows, and facts about the whole data set, which every part of it keeps."""
 
     source: Source
@@ -106,6 +108,11 @@ class Data(eqx.Module):
     def thinned(self, most: int) -> Self:
         """At most `most` evenly spaced rows."""
         n_held = count_rows(self.source.held)
+        if n_held <= most and isinstance(self.source, InMemory):
+            return self
+        if isinstance(self.source, Padded):
+            index = jnp.arange(most, dtype=jnp.int32) * -(-self.source.count // most)
+            return self.subset(index, index < self.source.count)
         return self.gathered(jnp.arange(0, n_held, -(-n_held // most), jnp.int32))
 
     def part(self, name: str) -> Self:

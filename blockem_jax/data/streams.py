@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.data.tables import as_frame, collected
+from blockem_jax.numerics.records import Record
 
 # Arrays on disk that are smaller than this are simply loaded.
 _LEAST_STREAMED_BYTES = 2**25
@@ -30,9 +31,9 @@ class Frame(Protocol):
     def columns(self) -> object: ...
 
 
-# What users fit and score. The modules are prepared `Rows`, and the sites of a spectrum.
+# What users fit and score. The records are prepared `Rows`, and the modules a spectrum's sites.
 DataLike = Union[
-    Numbers, Frame, "Stream", eqx.Module, Mapping[Any, "DataLike"], Sequence["DataLike"]
+    Numbers, Frame, "Stream", Record, eqx.Module, Mapping[Any, "DataLike"], Sequence["DataLike"]
 ]
 
 

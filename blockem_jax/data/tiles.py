@@ -52,7 +52,12 @@ def scan_tiles(
 
 
 def _scan_batch(
-    body: Callable[[Tile], TileOutput], rows: Data, width: int, batch: Batch, beside: PyTree
+    body: Callable[[Tile], TileOutput],
+    rows: Data,
+    width: int,
+    batch: Batch,
+    beside: PyTree,
+    count: Int[Array, ""] | None = None,
 ) -> TileOutput:
     n_rows = count_rows(batch)
     runs, per_run, size = Layout.of(n_rows, width * rows.dtype.itemsize)
@@ -64,7 +69,9 @@ def _scan_batch(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size),
             (*batch, beside),
         )
-        unseen = (jnp.arange(size, dtype=jnp.int32) >= first - start).astype(rows.dtype)
+        places = start + jnp.arange(size, dtype=jnp.int32)
+        unseen = (places >= first) & (True if count is None else places < count)
+        unseen = unseen.astype(rows.dtype)
         if weights is None:
             return body(Tile(values, unseen, labels, aligned))
         stand_in = jax.tree.map(lambda leaf: leaf[None], rows.stand_in)

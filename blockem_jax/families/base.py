@@ -77,6 +77,7 @@ class Traits(NamedTuple):
     ascends: bool = True  # whether the M-step never lowers the objective
     shares_units: bool = False  # between columns, so that a start should not rescale them
     looks_at_values: bool = False  # whether `template` goes by more than the data's shape
+    by_column: bool = False  # whether each column is a model of its own, with its own parameters
     keeps_frozen: bool = False  # whether it never moves frozen parameters, so none are put back
 
 

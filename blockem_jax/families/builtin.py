@@ -15,6 +15,8 @@ from blockem_jax.families.protocols import Checked, ExactGain, FromFewRows
 
 
 class TableFamily(ExactGain, Checked, FromFewRows):
+    __getattribute__ = object.__getattribute__  # equinox's adds a tenth to a small call
+
     # The parameter whose shape gives the columns, and the names of its axes after the first.
     main: ClassVar[str]
     axes: ClassVar[tuple[str, ...]] = ("columns",)

@@ -13,7 +13,7 @@ from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
 from blockem_jax.families import constraints
-from blockem_jax.families.base import Columns, Evidence, Gain, ones_for
+from blockem_jax.families.base import Columns, Evidence, Gain, Traits, ones_for
 from blockem_jax.families.builtin import can_be_squared, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, RowKernel
@@ -86,6 +86,10 @@ class Gamma(ExponentialFamily, Floored, Rounded):
     ) -> None:
         self.shape, self.rate = read_alike(shape=shape, rate=rate)
         self._configure(None, missing, columns)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(by_column=True)
 
     @classmethod
     def template(cls, data: object, size: int, **options: Any) -> Self:

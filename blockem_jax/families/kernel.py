@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from blockem_jax.numerics.control import lane_max, replace, take
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.products import inner_products, linear_scores, product
+from blockem_jax.numerics.records import Record
 
 Scores = Float[Array, "components tile"]
 PerComponent = Float[Array, " components"]
@@ -21,7 +22,7 @@ ByColumn = Float[Array, "components dim"]
 MOST_NARROW_ERROR = 0.05
 
 
-class Kernel(eqx.Module):
+class Kernel(Record):
     """Whatever can be worked out from the parameters once, ahead of a pass over the rows."""
 
     @property

@@ -55,7 +55,7 @@ class Laplace(TableFamily, Floored, Rounded):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(has_statistics=False, cost=10 * self.dim)
+        return super().traits._replace(has_statistics=False, cost=10 * self.dim, by_column=True)
 
     def sufficient(self, row: Array) -> tuple[Array, Array]:
         """Whether each cell is there, and its distance from the current location."""

@@ -52,7 +52,7 @@ class _Rates(ExponentialFamily):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(least_rows=1)
+        return super().traits._replace(least_rows=1, by_column=True)
 
     @abc.abstractmethod
     def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:

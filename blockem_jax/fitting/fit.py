@@ -22,6 +22,7 @@ from blockem_jax.fitting.task import (
     PATIENCE,
     TOL,
     Task,
+    leeway_for,
     read_task,
     refuse_host_options,
 )
@@ -74,14 +75,17 @@ def fit(
         raise TypeError(f"checkpoint must be a Checkpoint(path), not {checkpoint!r}.")
     keep = callback is not None or is_traced(key)  # a callback could change the data
     chunk = Chunk(data, sample_weight, labels)
-    task = read_task(model, chunk, solver, tol, validation, patience, keep)
-    fixed = held_constant(task.bare())
-    run = _begun(fixed, held_constant(model), key)
+    leeway = leeway_for(solver, validation, key, patience, getattr(tol, "bound", tol))
+    if checkpoint is not None:
+        leeway &= checkpoint.leeway()
+    task = read_task(model, chunk, solver, tol, validation, patience, keep, leeway)
+    run = _begun(task, model, key)
     if is_traced((run, task, model)):
         refuse_host_options(task, callback, progress, checkpoint)
-        return with_gradients(compiled_loop(fixed, run, max_rounds, max_rounds), task.bare(), model)
+        result = compiled_loop(held_constant(task.bare()), run, max_rounds, max_rounds)
+        return with_gradients(result, task.bare(), model)
     return handed_over(
-        host_loop(fixed, run, max_rounds, callback, progress, began, checkpoint), task
+        host_loop(task, run, max_rounds, callback, progress, began, checkpoint), task
     )
 
 
@@ -106,7 +110,7 @@ def iterates(
         accepted, status = True, int(run.status)
         while True:
             if accepted:
-                yield run.state.model
+                yield task.form.restored(run.state.model)
             if status != RUNNING:
                 return Status(status)
             run, accepted, status = _next_round(task, run)
@@ -118,20 +122,20 @@ def iterates(
 def _first_run(
     model: LatentModel, chunk: Chunk, solver: Solver, key: PRNGKeyArray | None
 ) -> tuple[Task, Run]:
-    task = read_task(model, chunk, solver, None, keep=True)
-    return task, _begun(task.bare(), model, key)
+    task = read_task(model, chunk, solver, None, keep=True, leeway=leeway_for(solver, None, key))
+    return task, _begun(task, model, key)
 
 
 @under_any_mesh
 def _next_round(task: Task, run: Run) -> tuple[Run, bool, int]:
     run, history = burst(task.bare(), run, 1)
-    finished(run, run.state.model, task.rows)
+    finished(run, task.form.restored(run.state.model), task.rows)
     return run, bool(history.accepted[0]), int(run.status)
 
 
 def _begun(task: Task, model: LatentModel, key: PRNGKeyArray | None) -> Run:
-    model = cast(model, task.rows.dtype)
-    run = begin(task, model, as_key(key))
+    model = cast(held_constant(model), task.rows.dtype)
+    run = begin(held_constant(task.bare()), task.form.working(model), as_key(key))
     if not is_traced(run.status) and int(run.status) == Status.INVALID_INPUT:
         refuse_model(model)
     return run

@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.preparation.checking import cast
@@ -121,6 +120,8 @@ def _units(whiten: Callable[[Vector], Any], flat: Vector) -> Vector:
 
 def _solve(operator: Callable[[Vector], Vector], target: Vector, settled: Flag) -> Vector:
     """NaN unless the answer can be trusted. A lane that nothing depends on stays 0."""
+    from jax.scipy.sparse.linalg import gmres  # here, so that a plain fit never waits for it
+
     size, eps = jnp.linalg.norm(target), epsilon(target)
     target = target / jnp.where(size > 0, size, 1)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -11,14 +11,18 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from blockem_jax.data.arrays import all_on_device
 from blockem_jax.data.preparation.preparing import finished
+from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import refuse_impossible
 from blockem_jax.models.base import first_impossible
+from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import replace, take
-from blockem_jax.numerics.hosting import services_in
+from blockem_jax.programs.hosting import services_in
+from blockem_jax.solvers.averaging import Population
 from blockem_jax.solvers.status import RUNNING, Status, Verdict, warn_caller
 
 # Quick rounds run in bursts, so that dispatch does not dominate and Ctrl-C still acts promptly.
@@ -49,6 +53,10 @@ Progress = tuple[Run, list[History]]
 
 class Journal(abc.ABC):
     """Keeps a fit's progress beyond the life of its process."""
+
+    def leeway(self) -> Leeway:
+        """How far the fit may be reshaped, and still match what was kept."""
+        return Leeway.ALL
 
     @abc.abstractmethod
     def resume(self, task: Task, fresh: Progress) -> Progress: ...
@@ -88,20 +96,24 @@ def host_loop(
     began: float,
     journal: Journal | None = None,
 ) -> Result:
-    run, nothing = burst(task, run, 0)
-    latest = (run, [nothing]) if journal is None else journal.resume(task, (run, [nothing]))
-    done, size, interrupted = int(latest[0].rounds), 1, False
+    """The result is still in the task's working form, with its history on the host."""
+    bare, shown, latest = task.bare(), task.form.restored, (run, list[History]())
+    if journal is not None:
+        latest = journal.resume(task, (run, [burst(bare, run, 0)[1]]))
     # Processes must agree, so they cannot go by a clock. A stream that fails would lose its burst.
     by_clock = jax.process_count() == 1 and not services_in(task)
+    done, size, interrupted = int(latest[0].rounds), 1, False
+    if by_clock and callback is None and buckets.is_small(len(task.rows), task.form.numbers):
+        size = _LONGEST_BURST if task.form.leeway else 1
     with (
-        carrying(lambda: latest[0].state.model),
+        carrying(lambda: shown(latest[0].state.model)),
         progress_bar(progress, max_rounds, "round") as bar,
     ):
         bar.update(done)
         try:
             while done < max_rounds and int(latest[0].status) == RUNNING and not interrupted:
                 started = time.perf_counter()
-                run, history = burst(task, latest[0], min(size, max_rounds - done))
+                run, history = burst(bare, latest[0], min(size, max_rounds - done))
                 # One name for both, so that Ctrl-C cannot land between their updates.
                 latest = run, [*latest[1], history]
                 now, ran = time.perf_counter(), len(history.verdict)
@@ -113,7 +125,8 @@ def host_loop(
                     journal.record(latest)
                 if callback is not None:
                     verdict = Verdict(int(history.verdict[-1]))
-                    answer = callback(Round(done, run.state.model, objective, verdict, now - began))
+                    model = shown(run.state.model)
+                    answer = callback(Round(done, model, objective, verdict, now - began))
                     interrupted = isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
                 elif by_clock:
                     size = int(np.clip(ran * _BURST_SECONDS / (now - started), 1, _LONGEST_BURST))
@@ -123,10 +136,12 @@ def host_loop(
             if journal is not None:
                 journal.record(latest, force=True)
         run, pieces = latest
-        history = jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *pieces))
+        pieces = pieces or [burst(bare, run, 0)[1]]
+        history = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
         if (status := int(run.status)) == RUNNING:
             status = Status.INTERRUPTED if interrupted else Status.MAX_ROUNDS
-        result = conclude(task, run, jax.device_put(np.int32(status)), history)
+        code: Any = np.int32(status)
+        result = conclude(bare, run, code, history)
     return replace(result, status=Status(int(result.status)))
 
 
@@ -141,16 +156,28 @@ def carrying(model: Callable[[], Any]) -> Iterator[None]:
         raise
 
 
+def restored(result: Result, form: Form) -> Result:
+    """`result` with its models as the user's kind again."""
+    details = result.details
+    if isinstance(details, Population):
+        details = Population(form.restored(details.estimates, 1), form.restored(details.windows, 1))
+    model, collapsed, history = all_on_device(
+        (form.unshaped(result.model), form.trimmed(result.collapsed), result.history)
+    )
+    return replace(result, model=model, collapsed=collapsed, history=history, details=details)
+
+
 def handed_over(result: Result, task: Task, is_ranked: bool = False) -> Result:
     """The end of a fit on the host. `is_ranked` says that it was chosen among others."""
+    working, result = result, restored(result, task.form)
     finished(result, result.model, task.rows)
     if (held_out := task.held_out) is not None:
         with carrying(lambda: result.model):
             finished(result, result.model, held_out.rows)
             is_used = (is_ranked or held_out.decides) and np.isfinite(result.objective)
             if is_used and result.validation == -np.inf:
-                refuse_impossible(result.model, held_out.rows)
-    _warn_unless_converged(result, task)
+                refuse_impossible(working.model, held_out.rows)
+    _warn_unless_converged(working, task)
     return result
 
 

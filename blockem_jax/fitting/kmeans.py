@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.families.base import Mask
@@ -53,7 +54,12 @@ def seed(
     key: PRNGKeyArray, points: Points, weights: PerRow, live: Mask, anchors: Centres | None
 ) -> tuple[Centres, Array]:
     """Greedy k-means++ centres, and their total squared distance."""
-    positions = jax.random.uniform(key, (len(live), 2 + int(math.log(len(live)))), points.dtype)
+    # Each centre has the same options, whatever spare centres follow: extra ones repeat the last.
+    counts = np.array([2 + int(math.log(max(size, 1))) for size in range(len(live) + 1)], np.int32)
+    n_options, most = jnp.asarray(counts)[jnp.sum(live)], int(counts[-1])
+    turns, options = (jnp.arange(length, dtype=jnp.int32) for length in (len(live), most))
+    places = n_options * turns[:, None] + jnp.minimum(options, n_options - 1)[None]
+    positions = jax.random.uniform(key, (places.size,), points.dtype)[places]
     distance = jnp.full_like(weights, jnp.inf)
     if anchors is not None:
         to_anchors = jnp.nan_to_num(squared_distances(anchors, points), nan=jnp.inf, posinf=jnp.inf)
@@ -111,20 +117,19 @@ def kmeans(
     return lloyd(seedings[jnp.argmin(costs)], points, weights, anchors, live)
 
 
-def residual_deviation(points: Points, weights: PerRow, size: int) -> Float[Array, " dim"]:
+def residual_deviation(points: Points, weights: PerRow, live: Mask) -> Float[Array, " dim"]:
     """How far each column's values lie from the centres of a k-means on that column alone."""
     spaced = (jnp.arange(_ROWS_FOR_A_COLUMN, dtype=points.dtype) + 0.5) / _ROWS_FOR_A_COLUMN
     points = points[:, draw(weights, spaced)]
-    even = jnp.ones_like(spaced)
+    even, live = jnp.ones_like(spaced), live[:_CENTRES_IN_A_COLUMN]
 
     def of_column(column: Points) -> Array:
         def farthest(distance: PerRow, _: None) -> tuple[PerRow, Array]:
             centre = column[:, jnp.argmax(distance)]
             return jnp.minimum(distance, (column[0] - centre[0]) ** 2), centre
 
-        length = min(size, _CENTRES_IN_A_COLUMN)
-        _, centres = jax.lax.scan(farthest, jnp.full_like(even, jnp.inf), length=length)
-        distances = squared_distances(lloyd(centres, column, even), column)
-        return jnp.sqrt(jnp.mean(jnp.min(distances, axis=0)))
+        _, centres = jax.lax.scan(farthest, jnp.full_like(even, jnp.inf), length=len(live))
+        distances = squared_distances(lloyd(centres, column, even, live=live), column)
+        return jnp.sqrt(jnp.mean(jnp.min(jnp.where(live[:, None], distances, jnp.inf), axis=0)))
 
     return jax.vmap(of_column)(points[:, None])

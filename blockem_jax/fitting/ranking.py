@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from blockem_jax.fitting.result import Result
 from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.status import Status, has_failed
 
 
@@ -22,20 +23,21 @@ class Marks(NamedTuple):
     @classmethod
     def of(cls, result: Result) -> "Marks":
         score = result.objective if result.validation is None else result.validation
-        return _marks(jnp.asarray(result.status, jnp.int32), result.spiked, score)
+        status = np.int32(result.status) if isinstance(result.status, int) else result.status
+        return _marks(status, result.spiked, score)
 
     def order(self) -> Int[Array, " results"]:
         """Best first; the earlier of two equals comes first."""
-        return jnp.lexsort((-self.merit, self.demerits))
+        return (jnp if is_traced(self) else np).lexsort((-self.merit, self.demerits))
 
 
-@jax.jit
+@program
 def _marks(status: Array, spiked: Array, score: Array) -> Marks:
     demerits = jnp.where(has_failed(status), 2, spiked.astype(jnp.int32))
     return Marks(demerits, jnp.where(jnp.isnan(score), -jnp.inf, score))
 
 
-@jax.jit
+@program
 def pick(results: Result) -> Result:
     return take(results, Marks.of(results).order()[0])
 
@@ -50,6 +52,8 @@ def best(results: Result | Sequence[Result]) -> Result:
     if not isinstance(results, Result):
         if not results:
             raise ValueError("best needs at least one result.")
+        if len(results) == 1:
+            return results[0]
         if len({result.validation is None for result in results}) > 1:
             raise ValueError("Only some results have a validation score, so they cannot be ranked.")
         marks = [Marks.of(result) for result in results]

@@ -16,11 +16,13 @@ from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import read_rows
+from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.sharded import Split
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, handed_over, host_loop, progress_bar
+from blockem_jax.fitting.lanes import count_lanes, in_batches, keys_at, split_key
 from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
 from blockem_jax.fitting.result import Result
 from blockem_jax.fitting.rounds import begin, compiled_loop
@@ -31,14 +33,15 @@ from blockem_jax.fitting.task import (
     PATIENCE,
     TOL,
     Task,
+    leeway_for,
     read_task,
     refuse_host_options,
     require_model,
 )
-from blockem_jax.models.base import LatentModel, count_parameters
-from blockem_jax.numerics import hardware
+from blockem_jax.models.base import LatentModel
 from blockem_jax.numerics.control import held_constant, is_traced, replace
-from blockem_jax.numerics.hosting import services_in
+from blockem_jax.programs.calls import program_with_static
+from blockem_jax.programs.hosting import services_in
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.status import Status
 
@@ -83,11 +86,15 @@ def fit_restarts(
       and `progress` are as in `fit`.
     """
     began = time.perf_counter()
-    keys = jax.random.split(as_key(key), as_count(n_restarts, "n_restarts"))
+    keys = split_key(as_key(key), as_count(n_restarts, "n_restarts"))
     max_rounds = as_count(max_rounds, "max_rounds", least=0)
     chunk, keep = Chunk(x, sample_weight, labels), callback is not None or is_traced(keys)
-    make_start, template, rows = _starts(family, chunk, n_components, init_options, keys[0], keep)
-    moving = read_task(template, Chunk(rows), solver, tol, validation, patience, keep)
+    first, bound = keys_at(keys, 0), getattr(tol, "bound", tol)
+    leeway = leeway_for(solver, validation, keys, patience, bound) if mesh is None else Leeway.NONE
+    make_start, template, rows, form = _starts(
+        family, chunk, n_components, init_options, first, keep, leeway
+    )
+    moving = read_task(template, Chunk(rows), solver, tol, validation, patience, keep, form=form)
     task = held_constant(moving.bare())
     n_kept = len(keys)
     if screen_rounds is not None:
@@ -100,18 +107,18 @@ def fit_restarts(
             "A mesh spreads restarts over its devices, each with all the rows. That rules out "
             "streams, sharded rows, callbacks and timing."
         )
-    lanes = 1 if singly else count_lanes(template, task, n_kept, split)
+    lanes = 1 if singly else count_lanes(form.working(template), task, n_kept, split)
     traced = is_traced((keys, moving, template))
 
     def together(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
-        starts = cast(held_constant(jax.vmap(make_start)(keys)), task.rows.dtype)
+        starts = cast(held_constant(make_start(keys)), task.rows.dtype)
         result, marks = _fit_batch(task, starts, keys, n_rounds, max_rounds, split)
         return result if traced else as_on_host(result), marks
 
     def alone(keys: PRNGKeyArray, n_rounds: int) -> tuple[Result, Marks]:
-        start = cast(make_start(keys[0]), task.rows.dtype)
-        run = begin(task, start, keys[0])
-        result = host_loop(task, run, n_rounds, callback, False, began)
+        key = keys_at(keys, 0)
+        run = begin(task, cast(make_start(key), task.rows.dtype), key)
+        result = host_loop(moving, run, n_rounds, callback, False, began)
         return result, Marks.of(result)
 
     run_all: RunAll
@@ -124,13 +131,13 @@ def fit_restarts(
         # Survivors start over: that repeats a few rounds, but keeps no state for the others.
         result, marks = run_all(keys, screen_rounds)
         if marks is not None:
-            result, _ = run_all(keys[marks.order()[:n_kept]], max_rounds)
+            result, _ = run_all(keys_at(keys, marks.order()[:n_kept]), max_rounds)
     else:
         result, _ = run_all(keys, max_rounds)
     if traced:
         return with_gradients(result, moving.bare(), template)
     if result.status == Status.INVALID_INPUT:
-        refuse_model(make_start(keys[0]))
+        refuse_model(form.restored(make_start(first)))
     return handed_over(result, moving, is_ranked=True)
 
 
@@ -141,38 +148,30 @@ def _starts(
     options: dict[str, Any],
     key: PRNGKeyArray,
     keep: bool,
-) -> tuple[MakeStart, Any, Rows]:
-    """The function from key to start, a model shaped like the starts, and the prepared data."""
+    leeway: Leeway,
+) -> tuple[MakeStart, Any, Rows, Form]:
+    """The function from keys to starts, a model like them, the prepared data, and their form."""
     if callable(family) and not isinstance(family, type):
         if options:
             raise TypeError(
                 f"Unexpected options {sorted(options)}: your function makes the starts."
             )
-        first = family(key)
-        return family, first, read_rows(require_model(first), chunk, keep=keep)
+        first = require_model(family(key))
+        rows = read_rows(first, chunk, keep=keep)
+
+        def make_start(keys: PRNGKeyArray) -> LatentModel:
+            return (jax.vmap(family) if keys.ndim else family)(keys)
+
+        return make_start, first, rows, Form.of(first)
     starter = (
         family
         if isinstance(family, Starter)
-        else Starter.of(family, chunk, n_components, keep, **options)
+        else Starter.of(family, chunk, n_components, keep, leeway, **options)
     )
-    return starter.start, starter.template, starter.rows
+    return starter.start, starter.template, starter.rows, starter.form
 
 
-def count_lanes(model: LatentModel, task: Task, n_restarts: int, split: Split | None = None) -> int:
-    """How many restarts to run at once, in batches of even size."""
-    numbers = 3 * max(model.schema.n_labels, 1) * len(task.rows) + 32 * count_parameters(model)
-    most = hardware.lanes_at_once(numbers * task.rows.dtype.itemsize)
-    devices = 1 if split is None else split.n_shards
-    each = -(-n_restarts // devices)
-    return devices * -(-each // -(-each // most))
-
-
-def in_batches(keys: PRNGKeyArray, lanes: int) -> PRNGKeyArray:
-    """The last batch repeats some keys, so that every batch has one shape."""
-    return keys[np.arange(-(-len(keys) // lanes) * lanes).reshape(-1, lanes) % len(keys)]
-
-
-@partial(jax.jit, static_argnames=("capacity", "split"))
+@program_with_static("capacity", "split", repeats="keys")
 def _fit_batch(
     task: Task,
     starts: LatentModel,
@@ -194,7 +193,8 @@ def _fit_batch(
 def _compiled_batches(
     run_batch: RunBatch, lanes: int, keys: PRNGKeyArray, n_rounds: int
 ) -> tuple[Result, Marks]:
-    winners, marks = jax.lax.map(lambda keys: run_batch(keys, n_rounds), in_batches(keys, lanes))
+    batches = keys[in_batches(len(keys), lanes)]
+    winners, marks = jax.lax.map(lambda keys: run_batch(keys, n_rounds), batches)
     return pick(winners), jax.tree.map(lambda leaf: leaf.ravel()[: len(keys)], marks)
 
 
@@ -206,8 +206,8 @@ def _host_batches(
     marks = []
     with progress_bar(progress, len(keys), "restart") as bar:
         try:
-            for batch in in_batches(keys, lanes):
-                result, batch_marks = run_batch(batch, n_rounds)
+            for batch in in_batches(len(keys), lanes):
+                result, batch_marks = run_batch(keys_at(keys, batch), n_rounds)
                 leader = [best([*leader, result])]
                 if result.status == Status.INTERRUPTED:
                     break

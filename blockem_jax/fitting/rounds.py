@@ -14,7 +14,7 @@ from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import HeldOut, Watch
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
-from blockem_jax.numerics.programs import program, program_with_static
+from blockem_jax.programs.calls import program, program_with_static
 from blockem_jax.solvers.base import Count, Ending, Flag, Report, State, exact_state
 from blockem_jax.solvers.status import RUNNING, Status, Verdict, first_true, is_accepted
 

@@ -21,6 +21,7 @@ from blockem_jax.models.mixture.parameters import rebuilt
 from blockem_jax.models.mixture.passes import full_pass
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.models.mixture.weights import full_update
+from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.products import product
 
@@ -29,6 +30,8 @@ _SAMPLE_ROWS_PER_COMPONENT = 64
 _TRIAL_ROUNDS = 3
 # A column that a few centres explain this well is discrete, and has no residual to scale by.
 _DISCRETE = 1e-6
+# In nats a row. Trials this close have found one start, and rounding must not pick its labels.
+_TIE = 1e-4
 
 
 def search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
@@ -76,9 +79,10 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
             pseudo_row=True,
         )
 
-    scalings = _scalings(centred, variance, weights, size, first.traits.shares_units)
+    scalings = _scalings(centred, variance, weights, live, first.traits.shares_units)
     models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
-    model = cover(take(models, jnp.argmax(jnp.nan_to_num(objectives, nan=-jnp.inf))))
+    scores = jnp.nan_to_num(objectives / sample.total_weight, nan=-jnp.inf)
+    model = cover(take(models, jnp.argmax(scores >= jnp.max(scores) - _TIE)))
     if rows.labels is None:
         return model
     return _refine(model, rows, rows.labels, np.ones(2, bool))[0]
@@ -91,12 +95,12 @@ def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
     return rebuilt(model, model.weights, [constraints.for_unseen_rows(*own) for own in parts])
 
 
-def _scalings(centred: Array, variance: Array, weights: Array, size: int, alike: bool) -> Array:
+def _scalings(centred: Array, variance: Array, weights: Array, live: Array, alike: bool) -> Array:
     deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
     if alike or len(variance) == 1:
         return jnp.full_like(deviation, jnp.sqrt(jnp.mean(deviation**2)))[None]
     # The overall deviation shrinks exactly those columns in which clusters lie far apart.
-    residual = kmeans.residual_deviation(centred / deviation[:, None], weights, size)
+    residual = kmeans.residual_deviation(centred / deviation[:, None], weights, live)
     return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
 
 
@@ -126,18 +130,19 @@ def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
 
 def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     """All the rows if they are few; else one from each of `most` strata of equal weight."""
-    if len(rows) <= most:
-        rows = rows.thinned(most)
+    if len(rows) <= buckets.edge(most):
+        rows = rows.thinned(len(rows))
         if rows.weights is None:
             return rows
         stand_in = take(rows.stand_in, None)
         return rows.edited(values=choose(rows.weights > 0, rows.values, stand_in))
     strata = jnp.arange(most, dtype=rows.dtype)
     positions = (strata + jax.random.uniform(key, (most,), rows.dtype)) / most
-    if rows.weights is None:
-        index = jnp.minimum((positions * len(rows)).astype(jnp.int32), len(rows) - 1)
+    if rows.source.held.weights is None:
+        count = jnp.asarray(rows.source.n_given, jnp.int32)
+        index = jnp.minimum((positions * count.astype(rows.dtype)).astype(jnp.int32), count - 1)
     else:
-        index = kmeans.draw(rows.weights, positions)
+        index = kmeans.draw(rows.dense_weights(), positions)
     return rows.gathered(index).edited(weights=None).recounted()
 
 
@@ -159,9 +164,10 @@ def _refine(
         seen, _ = full_pass(model, own, given=shares)
         statistics = seen.statistics
         if pseudo_row:
-            pairs = zip(model.groups, statistics.groups, strict=True)
+            live = split(model.weights > 0, model.groups)
             widened = tuple(
-                protocols.with_pseudo_row(group, sums, rows.mean_weight) for group, sums in pairs
+                choose(is_live, protocols.with_pseudo_row(group, sums, rows.mean_weight), sums)
+                for group, sums, is_live in zip(model.groups, statistics.groups, live, strict=True)
             )
             statistics = statistics._replace(groups=widened)
         # A component that got no rows keeps one row's weight, so that it can still gain some.

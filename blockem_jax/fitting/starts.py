@@ -1,7 +1,8 @@
 """`init`: a starting mixture, from the data alone or from given assignments."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from blockem_jax.data.arrays import Numbers, float_type, to_device
+from blockem_jax.data.arrays import Numbers, float_type
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
-from blockem_jax.data.preparation.checking import cast, refuse_model
-from blockem_jax.data.preparation.preparing import given_data, read_rows
+from blockem_jax.data.preparation.checking import cast, is_sound, refuse_model
+from blockem_jax.data.preparation.preparing import given_data, read_shaped
+from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.streams import Chunk, DataLike, as_stream
@@ -24,9 +26,12 @@ from blockem_jax.families.base import FamilyLike
 from blockem_jax.families.priors import Dirichlet
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
+from blockem_jax.fitting.task import leeway_for
+from blockem_jax.models.mixture.form import Widened, resized
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import held_constant, is_traced, replace
-from blockem_jax.numerics.programs import program_with_static
+from blockem_jax.programs.calls import program_with_static
+from blockem_jax.solvers.base import Flag
 
 
 @under_any_mesh
@@ -66,16 +71,19 @@ def init(
         "weight_prior": weight_prior,
     }
     chunk, keep = Chunk(x, sample_weight, labels), is_traced((key, responsibilities))
-    return Starter.of(family, chunk, n_components, keep, **options).start(as_key(key))
+    leeway = leeway_for(None, None, key)
+    starter = Starter.of(family, chunk, n_components, keep, leeway, **options)
+    return starter.form.restored(starter.start(as_key(key)))
 
 
-class Starter(eqx.Module):
+class Starter(NamedTuple):
     """Checked data, and the kind of mixture to start on it."""
 
     template: Mixture
     rows: Rows
     responsibilities: Array | None
-    method: str = eqx.field(static=True)
+    method: str
+    form: Form  # that of the starts
 
     @classmethod
     def of(
@@ -83,7 +91,8 @@ class Starter(eqx.Module):
         family: FamilyLike,
         chunk: Chunk,
         n_components: int | Sequence[int] | None,
-        keep: bool = False,
+        keep: bool,
+        leeway: Leeway,
         /,
         method: str = "kmeans",
         responsibilities: Numbers | None = None,
@@ -97,31 +106,37 @@ class Starter(eqx.Module):
         options = {name: value for name, value in options.items() if value is not None}
         chunk = chunk._replace(data=collected(chunk.data))
         template = _template(family, chunk.data, n_components, weight_prior, options)
-        rows, size = read_rows(template, chunk, keep=keep), template.n_components
-        if len(rows) < size:
+        leeway = leeway if responsibilities is None else Leeway.NONE
+        rows, form = read_shaped(template, chunk, leeway, keep=keep)
+        if (n_rows := rows.source.n_given) < (size := template.n_components):
             raise ValueError(
-                f"x has {len(rows)} rows, fewer than n_components, {size}. "
+                f"x has {n_rows} rows, fewer than n_components, {size}. "
                 "Use more rows or fewer components."
             )
         if responsibilities is not None:
             responsibilities, method = as_responsibilities(responsibilities, rows, size), "given"
         elif (labels := rows.source.held.labels) is not None and not is_traced(labels):
             method = "given" if labels.min() >= 0 else method
-        return cls(cast(template, rows.dtype), rows, responsibilities, method)
+        return cls(cast(template, rows.dtype), rows, responsibilities, method, form)
 
-    def with_live(self, count: int) -> "Starter":
-        """With weight 0 for all but the first `count` components, so that shapes stay the same."""
-        weights = (np.arange(self.template.n_components) < count) / count
-        return replace(
-            self, template=replace(self.template, weights=to_device(weights, self.rows.dtype))
+    def narrowed(self, size: int, width: int) -> "Starter":
+        """For the first `size` components of a single stack, padded to `width`."""
+        even = np.full(size, 1 / size, self.rows.dtype)
+        form = self.form if isinstance(self.form, Widened) else Widened(self.form.numbers, 0, 0)
+        return self._replace(
+            template=replace(resized(self.template, size), weights=even),
+            form=dataclasses.replace(form, size=size, width=width),
         )
 
-    def start(self, key: PRNGKeyArray) -> Mixture:
+    def start(self, keys: PRNGKeyArray) -> Mixture:
+        """The start for a key, or for each of a row of them, in its working form."""
         rows = self.rows.bare()
         if not rows.source.is_resident:  # a stream's sample stands for all of it
             rows = rows.on(InMemory(rows.source.held, rows.dtype)).recounted()
-        model = _start(replace(self, rows=rows), key, len(rows) < len(self.rows))
-        refuse_model(model)
+        template, is_sample = self.form.working(self.template), len(rows) < len(self.rows)
+        model, sound = _start(template, rows, self.responsibilities, keys, self.method, is_sample)
+        if not keys.ndim and not is_traced(sound) and not sound:
+            refuse_model(self.form.restored(model))
         return model
 
 
@@ -152,17 +167,23 @@ def _template(
     return Mixture(even, groups if is_several else groups[0], prior=prior)
 
 
-@program_with_static("is_sample")
-def _start(starter: Starter, key: PRNGKeyArray, is_sample: bool) -> Mixture:
-    fixed = held_constant(starter)
-    model = search(fixed.template, fixed.rows, fixed.responsibilities, fixed.method, key)
-    model = covering_more(model, fixed.template, fixed.rows) if is_sample else model
+@program_with_static("method", "is_sample", repeats="keys")
+def _start(
+    template: Mixture, rows: Rows, given: Array | None, keys: Array, method: str, is_sample: bool
+) -> tuple[Mixture, Flag]:
+    fixed, rows, given = held_constant((template, rows, given))
 
     def linked(found: Array, given: Array) -> Array:
         """Gradients reach the priors and floors that the template holds, but not the data."""
         if not eqx.is_inexact_array(found):
             return found
         found = found + (given - jax.lax.stop_gradient(given))
-        return jnp.where(fixed.rows.valid, found, jnp.nan)
+        return jnp.where(rows.valid, found, jnp.nan)
 
-    return fixed.rows.source.everywhere(jax.tree.map(linked, model, starter.template))
+    def start(key: PRNGKeyArray) -> tuple[Mixture, Flag]:
+        model = search(fixed, rows, given, method, key)
+        model = covering_more(model, fixed, rows) if is_sample else model
+        model = jax.tree.map(linked, model, template)
+        return model, is_sound(model)
+
+    return rows.source.everywhere((jax.vmap(start) if keys.ndim else start)(keys))

@@ -8,14 +8,15 @@ from jaxtyping import Array, Bool, PyTree
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.preparation.checking import cast, refuse_model
-from blockem_jax.data.preparation.preparing import finished, read_rows
+from blockem_jax.data.preparation.preparing import finished, read_shaped
+from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import is_traced, replace
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 
 Model = TypeVar("Model", bound=LatentModel)
 
@@ -28,7 +29,7 @@ def e_step(
 
     `sample_weight` is as in `fit`.
     """
-    rows = read_rows(model, Chunk(data, sample_weight))
+    rows, _ = read_shaped(model, Chunk(data, sample_weight), Leeway.ROWS)
     refuse_model(converted := cast(model, rows.dtype))
     return finished(_e_step(converted, rows.bare()), model, rows)
 
@@ -48,7 +49,8 @@ def m_step(
     a `mask` of K booleans, only those components of a mixture change, and the other weights keep
     their ratios. `sample_weight` is as in `fit`.
     """
-    rows = read_rows(model, Chunk(data, sample_weight), keep=is_traced((statistics, mask)))
+    keep = is_traced((statistics, mask))
+    rows, _ = read_shaped(model, Chunk(data, sample_weight), Leeway.ROWS, keep=keep)
     if mask is not None:
         if not isinstance(model, Mixture):
             raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")

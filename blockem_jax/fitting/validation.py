@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from blockem_jax.data.options import NEVER
-from blockem_jax.data.preparation.preparing import read_rows
+from blockem_jax.data.preparation.preparing import read_shaped
+from blockem_jax.data.preparation.schema import Form
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar, first_impossible
@@ -15,11 +16,12 @@ from blockem_jax.solvers.base import Flag, State
 
 
 def read_validation(
-    model: LatentModel, validation: DataLike, rows: Rows, keep: bool = False
+    model: LatentModel, validation: DataLike, rows: Rows, form: Form, keep: bool = False
 ) -> Rows:
-    """Held-out data, to go with the training `rows`."""
+    """Held-out data, to go with the training `rows` and their `form`."""
     try:
-        held = read_rows(model, Chunk(validation), dtype=rows.dtype, keep=keep or is_traced(rows))
+        keep = keep or is_traced(rows)
+        held, _ = read_shaped(model, Chunk(validation), form.leeway, dtype=rows.dtype, keep=keep)
         # A model without names of its own takes columns by position.
         for own, other in zip(
             *(r.origin.headers if r.origin else () for r in (held, rows)), strict=False

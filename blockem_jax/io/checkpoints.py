@@ -9,6 +9,7 @@ import numpy as np
 
 from blockem_jax.data.disk import FilePath
 from blockem_jax.data.options import as_real
+from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.fitting.host import Journal, Progress
 from blockem_jax.fitting.task import Task
 from blockem_jax.io import files, identities, layout, version_1
@@ -27,6 +28,11 @@ class Checkpoint(Journal):
     def __init__(self, path: FilePath, seconds: float = 60.0) -> None:
         self.path, self.seconds = Path(path), as_real(seconds, "seconds")
 
+    def leeway(self) -> Leeway:
+        if not self.path.exists():
+            return Leeway.ALL
+        return Leeway(files.read(self.path)[0].get("leeway", 0))
+
     def resume(self, task: Task, fresh: Progress) -> Progress:
         if not all(
             a.is_fully_replicated or a.is_fully_addressable for a in jax.tree.leaves(fresh[0])
@@ -38,6 +44,7 @@ class Checkpoint(Journal):
         self._identity = identities.of_fit(task, fresh[0])
         patience = task.held_out and task.held_out.patience
         self._rules = {"tol": task.tol, "by_change": task.by_change, "patience": patience}
+        self._form = task.form
         if not self.path.exists():
             self.record(fresh, force=True)  # so that a bad path fails before any work is done
             return fresh
@@ -92,7 +99,8 @@ class Checkpoint(Journal):
         history = jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
         arrays: layout.Arrays = {}
         contents = {
-            "value": layout.encode(run.state.model, arrays),
+            "value": layout.encode(self._form.restored(run.state.model), arrays),
+            "leeway": self._form.leeway.value,
             "state": layout.leaves_of((run, history), arrays),
             "identity": {name: layout.encode(own, arrays) for name, own in self._identity.items()},
         }

@@ -22,7 +22,7 @@ _LIKENESS = 1e-4
 
 
 def of_fit(task: Task, run: Run) -> Identity:
-    solver, model = task.solver, run.state.model
+    solver, model = task.solver, task.form.restored(run.state.model)
     # Measured costs differ from run to run, and the saved state has its own.
     solver = replace(solver, measured=None) if hasattr(solver, "measured") else solver
     options = sorted((k, v) for k, v in vars(solver).items() if isinstance(v, str | int))
@@ -30,7 +30,10 @@ def of_fit(task: Task, run: Run) -> Identity:
         "solver": [f"{type(solver).__name__} {options}", *numbers(solver)],
         "kind of solver": [structure(solver)],
         "kind of model": [structure(model)],
-        "data": [f"{len(rows)} {rows.dtype} {fingerprint(rows)}" for rows in all_rows(task)],
+        "data": [
+            f"{rows.source.n_given} {rows.dtype} {fingerprint(rows.bare())}"
+            for rows in all_rows(task)
+        ],
         "start": numbers((model, run.state.objective)),
     }
 

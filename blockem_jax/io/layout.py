@@ -101,10 +101,17 @@ def filled(like: PyTree, leaves: dict[str, Any], arrays: Arrays) -> Any:
     return jax.tree.unflatten(structure, [_fetch(leaves[path], arrays) for path in wanted])
 
 
+def _import_everything() -> None:
+    """A class registers when its module loads, which is otherwise only at its first use."""
+    for package in map(importlib.import_module, ("blockem_jax", "blockem_jax.sfs")):
+        for name in package.__all__:
+            getattr(package, name)
+
+
 def _class_for(entry: dict[str, Any]) -> Any:
     name, saved = entry["class"], set(entry.get("fields", ()))
     if name not in CLASSES:
-        importlib.import_module("blockem_jax.sfs")  # which is otherwise loaded only on request
+        _import_everything()
     if not name.startswith("own "):
         return CLASSES[name]
     kind = CLASSES.get(name)

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 from typing import Generic, NamedTuple, Self, TypeVar
 
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,6 +18,7 @@ from blockem_jax.data.tiles import fold, map_rows
 from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics.control import added
 from blockem_jax.numerics.elementary import epsilon, weighted
+from blockem_jax.programs.calls import program
 
 Scalar = Float[Array, ""]
 M = TypeVar("M", bound="LatentModel")
@@ -136,10 +136,11 @@ class Engine(Generic[M]):
 
         def tile_total(values: PyTree, weights: Float[Array, " tile"]) -> tuple[PyTree, Scalar]:
             statistics, log_likelihood = self.model.e_step(values, weights)
-            chex.assert_equal_shape(
-                [log_likelihood, weights],
-                custom_message="e_step must give one log-likelihood for each row",
-            )
+            if jnp.shape(log_likelihood) != weights.shape:
+                raise ValueError(
+                    f"e_step must give one log-likelihood for each row, but gave the shape "
+                    f"{jnp.shape(log_likelihood)} for {len(weights)} rows."
+                )
             return statistics, jnp.sum(weighted(weights, log_likelihood))
 
         statistics, total = fold(tile_total, rows, self._width(rows))
@@ -185,7 +186,7 @@ def first_impossible(model: LatentModel, rows: Rows) -> int | None:
     if rows.source.is_endless or jax.process_count() > 1:
         return None
     if rows.source.is_resident:
-        scores = np.asarray(jax.jit(row_log_probs)(model, rows.bare()))
+        scores = np.asarray(program(row_log_probs)(model, rows.bare()))
         scores = np.where(np.asarray(rows.dense_weights()) > 0, scores, 0)
     else:
         scores = score_rows(row_log_probs, model, rows)

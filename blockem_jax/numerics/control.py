@@ -1,6 +1,5 @@
 """Branching and selection that stay cheap under `vmap`."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import take_current_trace
 from jaxtyping import Array, Bool, PyTree, Shaped
 
 T = TypeVar("T")
@@ -52,12 +52,15 @@ def when(flag: Bool[Array, "..."], branch: Callable[[], T], otherwise: T) -> T:
 
 def is_traced(tree: PyTree) -> bool:
     """Whether a JAX transform hides the values of any leaf."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    kinds = set(map(type, jax.tree.leaves(tree)))
+    return any(issubclass(kind, jax.core.Tracer) for kind in kinds)
 
 
 def is_tracing() -> bool:
     """Whether this runs under `jit`, which arguments that are closed over would not show."""
-    return is_traced(jax.device_put(0))
+    with take_current_trace() as trace:
+        is_plain = type(trace).__name__ == "EvalTrace"
+    return not is_plain and is_traced(jax.device_put(0))
 
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
@@ -86,12 +89,14 @@ def added(tree: T, change: T) -> T:
 
 
 def replace(module: T, **fields: object) -> T:
-    """A copy of an equinox module with some fields changed, without running `__init__`."""
-    changed = copy.copy(module)
-    vars(changed).update(fields)
+    """A copy of a module or record with some fields changed, without running `__init__`."""
+    changed = type(module).__new__(type(module))  # as `copy.copy` does, ten times as slowly
+    vars(changed).update(vars(module), **fields)
     return changed
 
 
 def held_constant(tree: T) -> T:
     """`stop_gradient`, for the leaves that are traced."""
+    if not is_traced(tree):
+        return tree
     return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

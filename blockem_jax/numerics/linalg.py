@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,19 +92,20 @@ def factor(matrix: Matrix) -> tuple[Matrix, Matrix]:
     if matrix.shape[-1] > SMALL:
         root = jnp.linalg.cholesky(matrix)
         return root, jax.lax.linalg.triangular_solve(root, identity, left_side=True, lower=True)
-    position = jax.lax.broadcasted_iota(jnp.int32, matrix.shape[:-1], matrix.ndim - 2)
+    size = matrix.shape[-1]
 
-    def eliminate(left: tuple[Matrix, Matrix], pivot: Array) -> tuple[Any, Any]:
-        rest, inverse = left
-        scale = jnp.sqrt(rest[..., pivot, pivot])[..., None]
-        column = jnp.where(position >= pivot, rest[..., pivot, :] / scale, 0)
-        row = inverse[..., pivot, :] / scale
-        inverse = inverse - column[..., :, None] * row[..., None, :]
-        return (rest - outer(column), inverse), (column, row)
+    def eliminate(pivot: Array, both: Array) -> Array:
+        place = jax.lax.broadcasted_iota(pivot.dtype, both.shape, both.ndim - 2)
+        row = jax.lax.dynamic_index_in_dim(both, pivot, -2)
+        row /= jnp.sqrt(jax.lax.dynamic_index_in_dim(row, pivot, -1))
+        below = both - row[..., :size].mT * row
+        return jnp.where(place == pivot, row, jnp.where(place > pivot, below, both))
 
-    pivots = jnp.arange(matrix.shape[-1], dtype=jnp.int32)
-    _, (columns, rows) = jax.lax.scan(eliminate, (symmetrise(matrix), identity), pivots)
-    return jnp.moveaxis(columns, 0, -1), jnp.moveaxis(rows, 0, -2)
+    # One array for both factors, since each array that a loop updates is a kernel to compile.
+    both = jax.lax.fori_loop(
+        0, size, eliminate, jnp.concatenate([symmetrise(matrix), identity], -1)
+    )
+    return jnp.tril(both[..., :size].mT), both[..., size:]
 
 
 def is_positive_definite(matrix: Matrix) -> Array:

@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
-from blockem_jax.numerics import hardware
+from blockem_jax.numerics import buckets, hardware
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.solvers import extrapolation, secants
 from blockem_jax.solvers.base import SHORTEST_HORIZON, Count, Flag, Report, Rules, Solver, State
@@ -28,7 +28,7 @@ _MOST_LEAP_PARAMETERS = 2**22
 # With fewer rows for each parameter, the noise of a window leads to worse optima than EM's.
 _WINDOW_ROWS_PER_PARAMETER = 200
 # On less data, window epochs cost far more to compile than they can save.
-_FEWEST_WINDOW_ROWS = 50_000
+_FEWEST_WINDOW_ROWS = 3 * 2**14
 _WINDOW_EM = WindowEM(n_blocks=32, window=3)
 _MOST_EPOCHS = 12
 _LEAST_EPOCH_GAIN = 3e-4
@@ -169,7 +169,11 @@ def _suits_leaps(model: LatentModel) -> bool:
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:
     needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
-    return model.engine.has_statistics and rows.source.is_mixed and rows.total_rows >= needed
+    return (
+        model.engine.has_statistics
+        and rows.source.is_mixed
+        and rows.total_rows > buckets.edge(needed)
+    )
 
 
 def _window_epochs(

@@ -11,11 +11,12 @@ from blockem_jax.data.registry import saveable
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.merging import Statistics, merge_stacked, scale
+from blockem_jax.programs.calls import program
 
 T = TypeVar("T")
 
 
-@jax.jit
+@program
 def window_average(statistics: T) -> T:
     """The mean of `statistics` stacked on a leading axis, one entry for each block.
 

@@ -18,7 +18,8 @@ from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
 from blockem_jax.numerics.control import is_traced, when
 from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.numerics.programs import program
+from blockem_jax.numerics.records import Record
+from blockem_jax.programs.calls import program
 
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -127,7 +128,7 @@ def report_from(state: State, gain: Scalar, size: Scalar, rows: Rows) -> Report:
     return Report(int(Proof.Q_AND_OBJECTIVE), gain / total, gain / total, rounding, own_q_finite)
 
 
-class Rules(eqx.Module):
+class Rules(Record):
     """How the loops should treat a solver.
 
     - `rejections`: how many refused proposals in a row the fit survives.

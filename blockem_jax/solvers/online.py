@@ -11,12 +11,15 @@ from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count
 from blockem_jax.data.preparation.checking import cast, refuse_model
-from blockem_jax.data.preparation.preparing import read_rows, refuse_rounded_model
+from blockem_jax.data.preparation.preparing import read_shaped, refuse_rounded_model
+from blockem_jax.data.preparation.schema import Leeway
+from blockem_jax.data.preparation.shaping import can_reshape
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import all_finite, choose, put, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, rolling_average
 
 
@@ -53,7 +56,7 @@ class OnlineEM(eqx.Module):
     @under_any_mesh
     def init(self, model: LatentModel, example: DataLike) -> OnlineState:
         """The state of `model` before any update. The `example` chunk sets types and shapes."""
-        rows = read_rows(model, Chunk(example)).bare()
+        rows = read_shaped(model, Chunk(example), Leeway.ROWS)[0].bare()
         model = cast(model, rows.dtype)
         refuse_model(model)
         return jax.block_until_ready(_first_state(self, model, rows))
@@ -68,10 +71,11 @@ class OnlineEM(eqx.Module):
     ) -> OnlineState:
         """The `state` after one `chunk` of data, with `sample_weight` and `labels` as in `fit`.
 
-        Pad ragged chunks with rows of weight 0 to compile once.
+        Under a transform, pad ragged chunks with rows of weight 0 to compile once.
         """
         given, dtype = Chunk(chunk, sample_weight, labels), state.objective.dtype
-        rows = read_rows(state.model, given, dtype=dtype, keep=True)
+        leeway = Leeway.ROWS if can_reshape(state) else Leeway.NONE
+        rows, _ = read_shaped(state.model, given, leeway, dtype=dtype, keep=True)
         if not rows.source.is_resident:
             raise TypeError("update takes one chunk in memory. Give a whole stream to `fit`.")
         after = _update(state, rows.bare())
@@ -79,14 +83,14 @@ class OnlineEM(eqx.Module):
         return after
 
 
-@jax.jit
+@program
 def _first_state(online: OnlineEM, model: LatentModel, rows: Rows) -> OnlineState:
     circle = Circle.empty(model, rows, online.window, averages_statistics(model, online.average))
     zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
     return OnlineState(model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle)
 
 
-@jax.jit
+@program
 def _update(state: OnlineState, rows: Rows) -> OnlineState:
     model, weight, window = state.model, rows.total_weight, len(state.circle.weight)
     seen, total = model.engine.expect(rows), state.total_weight + weight

@@ -18,8 +18,8 @@ from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_para
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked, scale
-from blockem_jax.numerics.programs import program
 from blockem_jax.numerics.sliding import sliding_scan
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.averaging import MeanModel, Population, window_average
 from blockem_jax.solvers.base import (
     SHORTEST_HORIZON,

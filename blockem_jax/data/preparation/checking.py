@@ -14,7 +14,7 @@ from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.base import Source
 from blockem_jax.data.tiles import fold
 from blockem_jax.numerics.control import held_constant, is_traced, replace
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 
 T = TypeVar("T")
 

@@ -14,7 +14,8 @@ from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.preparation import checking
 from blockem_jax.data.preparation.checking import cast, working_type
 from blockem_jax.data.preparation.reading import Reading, read
-from blockem_jax.data.preparation.schema import Model
+from blockem_jax.data.preparation.schema import Form, Leeway, Model
+from blockem_jax.data.preparation.shaping import can_reshape, shaped
 from blockem_jax.data.preparation.streaming import Reader, count_stream, reader_of, require_host
 from blockem_jax.data.rows import Data, Rows, measured
 from blockem_jax.data.sampling import sampled
@@ -23,7 +24,7 @@ from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.sharded import Sharded, Split
 from blockem_jax.data.streams import Chunk, DataLike, Stream, as_stream
 from blockem_jax.numerics.control import is_traced, replace
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 
 T = TypeVar("T")
 
@@ -65,10 +66,22 @@ def read_rows(
     dtype: np.dtype | None = None,
     keep: bool = False,
 ) -> Rows:
-    """The one way in for data that is to be fitted. `dtype` overrides the usual type.
+    """As `read_shaped`, for a model that is to stay as it is."""
+    return read_shaped(model, chunk, Leeway.NONE, mesh, dtype, keep)[0]
 
-    Unless asked to `keep` them, the rows may share the caller's memory. Whoever uses them must
-    then return through `finished`.
+
+def read_shaped(
+    model: Model,
+    chunk: Chunk,
+    leeway: Leeway,
+    mesh: Mesh | None = None,
+    dtype: np.dtype | None = None,
+    keep: bool = False,
+) -> tuple[Rows, Form]:
+    """The one way in for data that is to be fitted, and the form that the model must take for it.
+
+    `dtype` overrides the usual type. Unless asked to `keep` them, the rows may share the caller's
+    memory. Whoever uses them must then return through `finished`.
     """
     if isinstance(rows := chunk.data, Rows):
         if chunk.sample_weight is not None or chunk.labels is not None or mesh is not None:
@@ -78,7 +91,7 @@ def read_rows(
         if not rows.source.is_resident:
             require_host(model)
         if suits(model, rows, dtype):
-            return rows
+            return rows, Form.of(model)
         if reader := reader_of(rows):
             chunk = Chunk(reader.stream)
     if (stream := as_stream(*chunk)) is not None and mesh is None:
@@ -86,33 +99,42 @@ def read_rows(
         data = count_stream(reader)
         checking.refuse_rounded_columns(model, reader.origin.unrounded, data.dtype)
         rows = measured(data, _survey(reader.model, data), _structure(model))
-        return replace(rows, origin=reader.origin)
+        return replace(rows, origin=reader.origin), Form.of(model)
     if isinstance(chunk.data, Stream):
         raise ValueError("A Stream is fed to one device. Give a mesh arrays instead.")
-    source, reading = placed(model, chunk, "data", mesh, dtype, keep)
-    facts, survey = _measure(cast(model, source.dtype), source, reading.labels_hold)
+    source, reading, form = placed(model, chunk, "data", leeway, mesh, dtype, keep)
+    working = form.working(cast(model, source.dtype))
+    facts, survey = _measure(working, source, reading.labels_hold)
     if not is_traced(facts.valid) and not facts.valid:
-        checking.refuse_rows(model, source, reading.origin.unrounded, "data")
+        checking.refuse_rows(model, as_read(source, reading), reading.origin.unrounded, "data")
     unrounded = unrounded_rows(model, chunk.data, reading)
     checking.refuse_rounded_columns(model, unrounded, source.dtype)
     origin = replace(reading.origin, unrounded=sampled(unrounded) if keep else unrounded)
-    return measured(replace(facts, source=source, origin=origin), survey, _structure(model))
+    data = replace(facts, source=source, origin=origin)
+    return measured(data, survey, _structure(working)), form
+
+
+def as_read(source: Source, reading: Reading) -> Source:
+    """The rows of `source` in the user's own shape."""
+    return InMemory(reading.batch, source.dtype) if source.is_local else source
 
 
 def placed(
     model: Model,
     chunk: Chunk,
     name: str,
+    leeway: Leeway,
     mesh: Mesh | None = None,
     dtype: np.dtype | None = None,
     keep: bool = False,
-) -> tuple[Source, Reading]:
+) -> tuple[Source, Reading, Form]:
     """Unchecked rows on their devices."""
     if isinstance(rows := chunk.data, Rows):
         reading = read(model, Chunk(given_data(rows), rows.weights, rows.labels), name, dtype)
         if rows.origin and reading.dtype.itemsize > rows.dtype.itemsize:
             rounding.refuse_widening(rows.origin.unrounded, rows.dtype, name)
-        return replace(rows.source, held=reading.batch, dtype=reading.dtype), reading
+        source = replace(rows.source, held=reading.batch, dtype=reading.dtype)
+        return source, reading, Form.of(model)
     reading = read(model, chunk, name, dtype)
     batch, dtype = reading.batch, reading.dtype
     if not 0 < count_rows(batch) <= _MOST_ROWS:
@@ -125,10 +147,13 @@ def placed(
     if keep or is_traced((model, batch)):
         batch = jax.tree.map(arrays.owned, batch)
     if (split := Split.found_in(batch.values)) is not None:
-        return Sharded(jax.device_put(batch, split.by_row), dtype, split), reading
+        return Sharded(jax.device_put(batch, split.by_row), dtype, split), reading, Form.of(model)
     if mesh is not None:
-        return Sharded.spread(batch, dtype, Split.over(mesh)), reading
-    return InMemory(jax.tree.map(arrays.on_device, batch), dtype), reading
+        return Sharded.spread(batch, dtype, Split.over(mesh)), reading, Form.of(model)
+    if leeway and can_reshape(model, batch):
+        source, form = shaped(model, batch, dtype, leeway)
+        return source, reading, form
+    return InMemory(jax.tree.map(arrays.on_device, batch), dtype), reading, Form.of(model)
 
 
 def given_data(rows: Rows) -> Any:

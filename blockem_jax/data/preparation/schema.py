@@ -1,8 +1,9 @@
 """What preparing data needs from a model."""
 
 import dataclasses
+import enum
 from collections.abc import Hashable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import Array, Bool, PyTree
 
+from blockem_jax.data.arrays import all_on_device
 from blockem_jax.data.rows import Data
 from blockem_jax.data.tables import read_arrays
 
@@ -17,6 +19,47 @@ M = TypeVar("M", covariant=True)
 
 # Maps a message to where it applies. The message may use {index}, the first such place.
 Faults = dict[str, Bool[Array, "..."]]
+
+
+class Leeway(enum.Flag):
+    """How a call may reshape its model and rows. Checkpoints hold these numbers."""
+
+    NONE = 0
+    COLUMNS = 1  # like ones may be joined
+    ROWS = 2  # spare ones may be added
+    COMPONENTS = 4
+    ALL = 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How a model and its rows are reshaped for the programs of one call. By default, not."""
+
+    numbers: int  # in the working model
+    leeway: Leeway = dataclasses.field(default=Leeway.NONE, kw_only=True)
+
+    def values(self, values: PyTree) -> PyTree:
+        return values
+
+    def working(self, model: Any) -> Any:
+        return model
+
+    def unshaped(self, fitted: Any, n_axes: int = 0) -> Any:
+        """A working model as the user's kind again. It may have `n_axes` leading axes."""
+        return fitted
+
+    def restored(self, fitted: Any, n_axes: int = 0) -> Any:
+        """The same, with every array back on the device."""
+        own = self.unshaped(fitted, n_axes)
+        return own if own is fitted else all_on_device(own)
+
+    def trimmed(self, by_component: PyTree, n_axes: int = 0) -> PyTree:
+        """Arrays without the entries of any spare components."""
+        return by_component
+
+    @staticmethod
+    def of(model: Any, leeway: Leeway = Leeway.NONE) -> "Form":
+        return Form(sum(np.size(leaf) for leaf in jax.tree.leaves(model)), leeway=leeway)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +93,10 @@ class Schema(Generic[M]):
     def survey(self, rows: Data | None) -> PyTree:
         """Anything to measure once for a fit; it comes back as `rows.survey`."""
         return None
+
+    def form(self, n_rows: int, leeway: Leeway) -> Form:
+        """The form in which to fit or score that many rows in a direct call."""
+        return Form.of(self.model, leeway)
 
     @property
     def n_labels(self) -> int:

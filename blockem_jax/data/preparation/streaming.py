@@ -22,7 +22,7 @@ from blockem_jax.data.sources.streamed import Streamed
 from blockem_jax.data.streams import Chunk, Stream
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing, replace, take
-from blockem_jax.numerics.hosting import Line
+from blockem_jax.programs.hosting import Line
 
 STREAM_ON_HOST = (
     "A stream needs the host loop. Under a JAX transform pass an array in memory, or give "

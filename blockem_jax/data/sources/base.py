@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.records import Record
 
 T = TypeVar("T")
 
@@ -27,14 +28,16 @@ class TileOutput(NamedTuple):
     per_row: PyTree = None  # joined along the leading axis
 
 
-Visit = Callable[[Batch, PyTree], TileOutput]
+class Visit(Protocol):
+    def __call__(self, batch: Batch, beside: PyTree, count: Any = None, /) -> TileOutput:
+        """Work on a `batch`, of which only the first `count` rows matter if that is given."""
 
 
 def count_rows(values: PyTree) -> int:
     return jax.tree.leaves(values)[0].shape[0]
 
 
-class Source(eqx.Module):
+class Source(Record):
     held: Batch  # the rows that are on a device: all of them, or a stream's sample
     dtype: np.dtype = eqx.field(static=True)  # the floating-point type of the fit
 
@@ -60,6 +63,11 @@ class Source(eqx.Module):
         return count_rows(self.held)
 
     @property
+    def n_given(self) -> Any:
+        """The rows that are not there only to fill a shared shape. It may be traced."""
+        return self.n_rows
+
+    @property
     def is_endless(self) -> bool:
         return False
 
@@ -81,7 +89,7 @@ class Source(eqx.Module):
         return replace(self, held=self.held._replace(values=self.held.values[name]))
 
 
-class Blocks(eqx.Module):
+class Blocks(Record):
     @abc.abstractmethod
     def block(self, source: Source, number: Int[Array, ""]) -> Source:
         """One block, padded with rows of weight 0 to the length of the longest."""

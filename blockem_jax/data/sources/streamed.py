@@ -16,8 +16,8 @@ from blockem_jax.data.feeds import Cut
 from blockem_jax.data.sources.base import Batch, Blocks, Source, TileOutput, Visit
 from blockem_jax.data.sources.memory import InMemory, only
 from blockem_jax.numerics.control import replace
-from blockem_jax.numerics.hosting import Line
 from blockem_jax.numerics.merging import merge_range
+from blockem_jax.programs.hosting import Line
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Rows that are sequences, seen as one row for each step."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,11 @@ class Unrolled(Source):
         return cls(_unrolled(sequences.held), sequences.dtype, sequences)
 
     def fold(self, visit: Visit, beside: PyTree) -> TileOutput:
-        return self.sequences.fold(lambda batch, own: visit(_unrolled(batch), own), beside)
+        def by_step(batch: Batch, own: PyTree, count: Any = None, /) -> TileOutput:
+            n_steps = jax.tree.leaves(batch.values)[0].shape[1]
+            return visit(_unrolled(batch), own, None if count is None else count * n_steps)
+
+        return self.sequences.fold(by_step, beside)
 
     def blocks(self, n_blocks: int, shuffle: bool, whole: bool, key: PRNGKeyArray) -> Blocks:
         raise TypeError("Blocks are cut from whole sequences.")

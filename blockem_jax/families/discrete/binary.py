@@ -14,7 +14,7 @@ from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
 from blockem_jax.data.tables import Headed, as_table, column_names, read_numbers
-from blockem_jax.families.base import Columns, Points, ones_for
+from blockem_jax.families.base import Columns, Points, Traits, ones_for
 from blockem_jax.families.builtin import is_count, read_alike
 from blockem_jax.families.discrete.base import Outcomes, counting_magnitude
 from blockem_jax.families.exponential import Terms, Totals
@@ -78,6 +78,10 @@ class Bernoulli(_Binary):
         columns: Columns = None,
     ) -> None:
         self._set(probability, prior, missing, columns)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(by_column=True)
 
     @classmethod
     def template(cls, data: object, size: int, **options: Any) -> Self:

@@ -99,7 +99,7 @@ class Categorical(OnSimplex):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(shares_units=True, looks_at_values=True)
+        return super().traits._replace(shares_units=True, looks_at_values=True, by_column=True)
 
     def covering(self, other: Self) -> Self:
         if other.categories == self.categories:
@@ -146,6 +146,12 @@ class Categorical(OnSimplex):
             labels = range(size) if self.categories is None else self.categories[column]
             codes[column, :size] = coding.codes_for(labels)
         return codes
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether compiled code would show values from the data, and so must not be kept."""
+        codes = [list(coding.codes_for(labels)) for labels in self.categories or ()]
+        return any(own not in ([*range(len(own))], [*range(1, len(own) + 1)]) for own in codes)
 
     @property
     def _is_wide(self) -> bool:

@@ -119,8 +119,11 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
         return (self.spread_name,) if self.tied else ()
 
     def _resolution(self, mean: ByColumn, survey: Survey) -> ByColumn:
-        floor = survey.variance_floor(mean)
-        return jnp.broadcast_to(jnp.max(floor, axis=0), floor.shape) if self.tied else floor
+        if not self.tied:
+            return survey.variance_floor(mean)
+        # A component that has no rows, wherever it lies, must not hold the others up.
+        farthest = jnp.minimum(jnp.max(jnp.abs(mean), 0), jnp.abs(survey.centre) + survey.reach)
+        return jnp.broadcast_to(survey.variance_floor(farthest[None]), mean.shape)
 
     def _floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
         return self._at_least_minimum(self._resolution(mean, survey))

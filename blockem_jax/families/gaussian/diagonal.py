@@ -158,6 +158,10 @@ class DiagonalGaussian(_AxisAligned):
     def column_variance(self) -> ByColumn:
         return self.variance
 
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(by_column=True)
+
     @classmethod
     def _tie(cls, variance: ByColumn, floor: ByColumn) -> tuple[Array, Array]:
         return variance, floor

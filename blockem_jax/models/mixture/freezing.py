@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
@@ -12,6 +11,7 @@ from blockem_jax.families import constraints
 from blockem_jax.families.stacks import split
 from blockem_jax.models.mixture.parameters import M, MixtureParameters, rebuilt
 from blockem_jax.numerics.control import replace
+from blockem_jax.programs.calls import program
 
 
 def _means(name: str, parameter: str) -> bool:
@@ -47,7 +47,7 @@ def freeze(model: M, names: Sequence[str], components: Numbers | None) -> M:
     return replace(model, frozen=mask if model.frozen is None else jnp.maximum(model.frozen, mask))
 
 
-@jax.jit
+@program
 def count_free(model: MixtureParameters) -> Int[Array, ""]:
     live = model.weights > 0
     movable = live if model.frozen is None else live & (model.frozen == 0)

@@ -11,7 +11,7 @@ from blockem_jax.models.base import Health
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import when
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 
 # A handful is this many distinct rows beyond the fewest that determine a component.
 _SPARE_ROWS = 3

@@ -1,6 +1,5 @@
 """The finite mixture."""
 
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -35,6 +34,7 @@ from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.elementary import grown, safe_log, weighted
+from blockem_jax.programs.calls import program_with_static
 
 # Allows weights typed to four digits, such as three of 0.3333.
 _WEIGHT_SUM_TOLERANCE = 1e-3
@@ -205,7 +205,7 @@ def _row_labels(model: Mixture, rows: Rows) -> Int[Array, " rows"]:
     return passes.map_scores(model, rows, labels, relative=True)
 
 
-@partial(jax.jit, static_argnames="n")
+@program_with_static("n", repeats="n")
 def _sample(model: Mixture, key: PRNGKeyArray, n: int) -> PyTree:
     n_batches = max(1, -(-n // _DRAWS_AT_ONCE))
 

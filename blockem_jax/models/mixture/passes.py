@@ -17,13 +17,14 @@ from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.stacks import all_features, fast_kernels, normalise, split
 from blockem_jax.models.base import Expectation
 from blockem_jax.models.mixture.parameters import MixtureParameters
+from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import lane_max
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 
 T = TypeVar("T")
 
 # So few rows are quick on any kernel, and compiling only one saves more than the other could.
-_FEWEST_FAST_ROWS = 1024
+_MOST_CAREFUL_ROWS = buckets.edge(1024)
 
 
 class MixtureStatistics(NamedTuple):
@@ -39,7 +40,7 @@ def careful_kernels(model: MixtureParameters) -> list[Kernel]:
 def with_kernels(model: MixtureParameters, rows: Rows, run: Callable[[list[Kernel]], T]) -> T:
     """`run` on the fastest kernels that are accurate for the components of positive weight."""
     weights, kernels = split(model.weights, model.groups), []
-    if rows.total_rows >= _FEWEST_FAST_ROWS:
+    if rows.total_rows > _MOST_CAREFUL_ROWS:
         kernels = fast_kernels(list(map(safe_log, weights)), model.groups, rows.survey)
     if not kernels:
         return run(careful_kernels(model))

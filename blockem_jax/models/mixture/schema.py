@@ -6,9 +6,10 @@ import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from blockem_jax.data.preparation.schema import Schema
+from blockem_jax.data.preparation.schema import Form, Leeway, Schema
 from blockem_jax.data.rows import Data
 from blockem_jax.families import protocols, stacks
+from blockem_jax.models.mixture.form import Compact
 from blockem_jax.models.mixture.parameters import MixtureParameters
 
 
@@ -41,6 +42,11 @@ class MixtureSchema(Schema[MixtureParameters]):
 
     def survey(self, rows: Data | None) -> tuple[PyTree, ...]:
         return tuple(protocols.survey(group, rows) for group in self.model.groups)
+
+    def form(self, n_rows: int, leeway: Leeway) -> Form:
+        if len(self.model.groups) > 1 or Leeway.COLUMNS not in leeway:
+            return super().form(n_rows, leeway)
+        return Compact.suiting(self.model, n_rows, leeway)
 
     @property
     def n_labels(self) -> int:

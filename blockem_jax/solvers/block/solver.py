@@ -16,7 +16,7 @@ from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import has_prior
 from blockem_jax.numerics.control import choose, is_traced, is_tracing, replace, when
-from blockem_jax.numerics.programs import program
+from blockem_jax.programs.calls import program
 from blockem_jax.solvers.base import (
     Count,
     Ending,

@@ -1,0 +1,135 @@
+# The public names. `__init__.py` reads this file, and imports each when it is first used.
+
+from .analysis.bootstrap import Bootstrap, bootstrap
+from .analysis.conditioning import condition, impute
+from .analysis.sweeps import Sweep, sweep
+from .data.preparation.preparing import prepare
+from .data.registry import saveable
+from .data.rows import Rows
+from .data.streams import Chunk, Stream
+from .data.tiles import fold
+from .families.base import Evidence, Family
+from .families.discrete.binary import Bernoulli, Binomial
+from .families.discrete.categorical import Categorical
+from .families.discrete.multinomial import Multinomial
+from .families.gamma import Gamma
+from .families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
+from .families.gaussian.full import Gaussian
+from .families.laplace import Laplace
+from .families.learned import Learned
+from .families.priors import (
+    Beta,
+    Dirichlet,
+    GammaPrior,
+    NormalInverseGamma,
+    NormalInverseWishart,
+)
+from .families.product import Product
+from .families.rates import Exponential, Poisson
+from .families.regression import LinearRegression
+from .families.student import StudentT
+from .fitting.fit import fit, iterates
+from .fitting.host import Round
+from .fitting.ranking import best
+from .fitting.restarts import fit_restarts
+from .fitting.result import History, Result
+from .fitting.starts import init
+from .fitting.steps import e_step, m_step
+from .fitting.stopping import Change
+from .io.checkpoints import Checkpoint
+from .io.files import load, save
+from .models.base import LatentModel
+from .models.emissions import EmissionModel
+from .models.mixture.model import Mixture
+from .numerics.merging import Statistics
+from .solvers.auto import Auto, Method
+from .solvers.averaging import Population, window_average
+from .solvers.base import Ending, Proof, Report, Rules, Solver, State
+from .solvers.block.options import Freeze, Safeguards, Schedule
+from .solvers.block.policies import Bandit, DesignModel
+from .solvers.block.solver import BlockEM
+from .solvers.em import EM
+from .solvers.extrapolation import leap
+from .solvers.online import OnlineEM
+from .solvers.squarem import Squarem
+from .solvers.status import ConvergenceWarning, Status, Verdict
+from .solvers.window import WindowEM
+
+__all__ = [
+    "EM",
+    "Auto",
+    "Bandit",
+    "Bernoulli",
+    "Beta",
+    "Binomial",
+    "BlockEM",
+    "Bootstrap",
+    "Categorical",
+    "Change",
+    "Checkpoint",
+    "Chunk",
+    "ConvergenceWarning",
+    "DesignModel",
+    "DiagonalGaussian",
+    "Dirichlet",
+    "EmissionModel",
+    "Ending",
+    "Evidence",
+    "Exponential",
+    "Family",
+    "Freeze",
+    "Gamma",
+    "GammaPrior",
+    "Gaussian",
+    "History",
+    "Laplace",
+    "LatentModel",
+    "Learned",
+    "LinearRegression",
+    "Method",
+    "Mixture",
+    "Multinomial",
+    "NormalInverseGamma",
+    "NormalInverseWishart",
+    "OnlineEM",
+    "Poisson",
+    "Population",
+    "Product",
+    "Proof",
+    "Report",
+    "Result",
+    "Round",
+    "Rows",
+    "Rules",
+    "Safeguards",
+    "Schedule",
+    "Solver",
+    "SphericalGaussian",
+    "Squarem",
+    "State",
+    "Statistics",
+    "Status",
+    "Stream",
+    "StudentT",
+    "Sweep",
+    "Verdict",
+    "WindowEM",
+    "best",
+    "bootstrap",
+    "condition",
+    "e_step",
+    "fit",
+    "fit_restarts",
+    "fold",
+    "impute",
+    "init",
+    "iterates",
+    "leap",
+    "load",
+    "m_step",
+    "prepare",
+    "save",
+    "saveable",
+    "sweep",
+    "window_average",
+]

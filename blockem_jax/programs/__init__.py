@@ -1,0 +1,1 @@
+"""Compiling, running and keeping the library's programs."""
