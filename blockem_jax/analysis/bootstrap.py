@@ -30,6 +30,9 @@ from blockem_jax.models.mixture.passes import all_scores, careful_kernels
 from blockem_jax.numerics.control import is_traced, pad_axes, replace, take
 from blockem_jax.numerics.products import inner_products
 from blockem_jax.programs.calls import program, program_with_static
+from blockem_jax.programs.staging import (
+    Branch,
+)
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.status import Status, has_failed, warn_caller
 
@@ -158,7 +161,7 @@ def _refits(
         rows = task.rows.edited(weights=_resampled(task.rows, draw_key, are_counts)).recounted()
         tol = jnp.minimum(TOL, _TOTAL_TOL * rows.mean_weight / rows.total_weight)
         own = task._replace(rows=rows, tol=tol)
-        run, _ = advance(own, begin(own, model, fit_key), max_rounds, 1)
+        run, _ = advance(own, begin(own, model, fit_key), max_rounds, 1, int(Branch.ALL))
         return _aligned(run.state.model, model, task.rows), run.outcome
 
     return jax.vmap(refit)(keys)

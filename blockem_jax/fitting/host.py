@@ -82,9 +82,12 @@ def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
     if task.rules.eager:
         after, entry = one_round(task, run)
         return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
-    run, history = advance(task, run, n_rounds, _LONGEST_BURST)
+    branches = int(run.branches)
+    run, history = advance(task, run, n_rounds, _LONGEST_BURST, branches)
     history = jax.tree.map(np.asarray, history)
-    return run, take(history, slice(np.count_nonzero(history.verdict)))
+    if not (ran := np.count_nonzero(history.verdict)) and int(run.branches) != branches:
+        return burst(task, run, n_rounds)
+    return run, take(history, slice(ran))
 
 
 def host_loop(

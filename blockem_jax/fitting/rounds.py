@@ -15,6 +15,11 @@ from blockem_jax.fitting.validation import HeldOut, Watch
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
 from blockem_jax.programs.calls import program, program_with_static
+from blockem_jax.programs.staging import (
+    Branch,
+    in_stages,
+    with_only,
+)
 from blockem_jax.solvers.base import Count, Ending, Flag, Report, State, exact_state
 from blockem_jax.solvers.status import RUNNING, Status, Verdict, first_true, is_accepted
 
@@ -30,6 +35,7 @@ class Run(NamedTuple):
     rejections: Int[Array, ""]
     twins: twins.Twins  # in the start
     has_twins: Flag
+    branches: Int[Array, ""]  # the rare ones that its rounds are compiled with
 
     @property
     def going(self) -> Flag:
@@ -41,8 +47,16 @@ class Run(NamedTuple):
         return first_true([(self.going, Status.MAX_ROUNDS)], self.status)
 
 
-@program
 def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
+    return in_stages(_begin, task, model, key)
+
+
+@program_with_static("branches")
+def _begin(task: Task, model: LatentModel, key: PRNGKeyArray, branches: int) -> tuple[Run, Array]:
+    return with_only(branches, lambda: _first_run(task, model, key, branches))
+
+
+def _first_run(task: Task, model: LatentModel, key: PRNGKeyArray, branches: int) -> Run:
     rows, held_out = task.rows, task.held_out
     valid = rows.valid & is_sound(model) & ~jnp.isnan(task.tol)
     state = task.solver.start(model.engine.project(rows), rows, key)
@@ -59,7 +73,9 @@ def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
         RUNNING,
     )
     zero, trend = jnp.int32(0), stopping.Trend.empty(state)
-    return Run(state, trend, watch, status, zero, zero, *twins.find(state.model, rows))
+    return Run(
+        state, trend, watch, status, zero, zero, *twins.find(state.model, rows), zero + branches
+    )
 
 
 def one_round(task: Task, run: Run) -> tuple[Run, History]:
@@ -68,7 +84,7 @@ def one_round(task: Task, run: Run) -> tuple[Run, History]:
     return _settle(task, run, proposed, report)
 
 
-@jax.jit
+@program
 def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run, History]:
     rules = task.rules
     verdict = gate.judge(run.state, proposed, report, rules)
@@ -108,19 +124,31 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
     return choose(run.going, after, run)._replace(state=state, trend=trend, watch=watch), entry
 
 
-@program_with_static("capacity")
-def advance(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> tuple[Run, History]:
-    """Up to `n_rounds` rounds, and a history with room for `capacity`."""
-    step = jax.jit(one_round)  # one trace then serves both the shapes and the loop
-    blank = jax.tree.map(_blank_entry, jax.eval_shape(step, task, run)[1])
+@program_with_static("capacity", "branches")
+def advance(
+    task: Task, run: Run, n_rounds: ArrayLike, capacity: int, branches: int
+) -> tuple[Run, History]:
+    """Up to `n_rounds` rounds, and a history with room for `capacity`.
+
+    It stops before a round that wants more `branches`, which it adds to those of the run.
+    """
+
+    @jax.jit  # one trace then serves both the shapes and the loop
+    def step(task: Task, run: Run) -> tuple[tuple[Run, History], Array]:
+        return with_only(branches, lambda: one_round(task, run))
+
+    blank = jax.tree.map(_blank_entry, jax.eval_shape(step, task, run)[0][1])
 
     def unfinished(carried: tuple[Array, Run, History]) -> Flag:
-        return (carried[0] < n_rounds) & lane_max(carried[1].going)
+        done, run, _ = carried
+        return (done < n_rounds) & lane_max(run.going & (run.branches | branches == branches))
 
     def next_round(carried: tuple[Array, Run, History]) -> tuple[Array, Run, History]:
         done, run, history = carried
-        after, entry = step(task, run)
-        return done + 1, after, put(history, done, choose(run.going, entry, blank))
+        (after, entry), wanted = step(task, run)
+        if branches != Branch.ALL:
+            after = choose(wanted == 0, after, run._replace(branches=run.branches | wanted))
+        return done + 1, after, put(history, done, choose(run.going & (wanted == 0), entry, blank))
 
     history = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (capacity, *leaf.shape)), blank)
     if capacity == 0:
@@ -178,5 +206,5 @@ def conclude(task: Task, run: Run, status: Count, history: History) -> Result:
 
 def compiled_loop(task: Task, run: Run, n_rounds: ArrayLike, capacity: int) -> Result:
     """The loop for use under a JAX transform."""
-    run, history = advance(task, run, n_rounds, capacity)
+    run, history = advance(task, run, n_rounds, capacity, int(Branch.ALL))
     return conclude(task, run, run.outcome, history)

@@ -16,6 +16,7 @@ from blockem_jax.families.base import Points
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
+from blockem_jax.models.base import count_parameters
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import rebuilt
 from blockem_jax.models.mixture.passes import full_pass
@@ -154,6 +155,8 @@ def _refine(
     Those are labels, or rows of responsibilities, which then serve in every round.
     """
     shares = given if given.ndim == 2 else None
+    # A few short passes gain less from a second kernel than it takes to compile.
+    is_brief = not buckets.is_large(len(rows), count_parameters(model))
 
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
         own = rows
@@ -161,7 +164,7 @@ def _refine(
             own = rows.edited(labels=jnp.where(from_given, given, -1))
             if rows.labels is not None:
                 own = rows.edited(labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
-        seen, _ = full_pass(model, own, given=shares)
+        seen, _ = full_pass(model, own, given=shares, careful=is_brief)
         statistics = seen.statistics
         if pseudo_row:
             live = split(model.weights > 0, model.groups)

@@ -31,6 +31,10 @@ from blockem_jax.models.mixture.form import Widened, resized
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.programs.calls import program_with_static
+from blockem_jax.programs.staging import (
+    in_stages,
+    with_only,
+)
 from blockem_jax.solvers.base import Flag
 
 
@@ -134,7 +138,8 @@ class Starter(NamedTuple):
         if not rows.source.is_resident:  # a stream's sample stands for all of it
             rows = rows.on(InMemory(rows.source.held, rows.dtype)).recounted()
         template, is_sample = self.form.working(self.template), len(rows) < len(self.rows)
-        model, sound = _start(template, rows, self.responsibilities, keys, self.method, is_sample)
+        given = self.responsibilities
+        model, sound = in_stages(_start, template, rows, given, keys, self.method, is_sample)
         if not keys.ndim and not is_traced(sound) and not sound:
             refuse_model(self.form.restored(model))
         return model
@@ -167,10 +172,16 @@ def _template(
     return Mixture(even, groups if is_several else groups[0], prior=prior)
 
 
-@program_with_static("method", "is_sample", repeats="keys")
+@program_with_static("method", "is_sample", "branches", repeats="keys")
 def _start(
-    template: Mixture, rows: Rows, given: Array | None, keys: Array, method: str, is_sample: bool
-) -> tuple[Mixture, Flag]:
+    template: Mixture,
+    rows: Rows,
+    given: Array | None,
+    keys: Array,
+    method: str,
+    is_sample: bool,
+    branches: int,
+) -> tuple[tuple[Mixture, Flag], Array]:
     fixed, rows, given = held_constant((template, rows, given))
 
     def linked(found: Array, given: Array) -> Array:
@@ -186,4 +197,5 @@ def _start(
         model = jax.tree.map(linked, model, template)
         return model, is_sound(model)
 
-    return rows.source.everywhere((jax.vmap(start) if keys.ndim else start)(keys))
+    each = jax.vmap(start) if keys.ndim else start
+    return rows.source.everywhere(with_only(branches, lambda: each(keys)))

@@ -11,7 +11,7 @@ from blockem_jax.data.options import as_interval, as_real
 from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.preparation.preparing import read_shaped
 from blockem_jax.data.preparation.schema import Form, Leeway
-from blockem_jax.data.preparation.shaping import can_reshape, can_reshape_data
+from blockem_jax.data.preparation.shaping import can_reshape_data
 from blockem_jax.data.preparation.streaming import STREAM_ON_HOST
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike, Stream
@@ -19,6 +19,7 @@ from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.validation import HeldOut, read_validation
 from blockem_jax.models.base import LatentModel
 from blockem_jax.numerics.control import is_traced
+from blockem_jax.programs.describing import is_direct
 from blockem_jax.programs.hosting import services_in
 from blockem_jax.solvers.auto import Auto
 from blockem_jax.solvers.base import Rules, Solver
@@ -58,7 +59,7 @@ def require_model(model: object) -> LatentModel:
 
 def leeway_for(solver: object, validation: object = None, *others: object) -> Leeway:
     """Other solvers plan by the numbers of rows and components, so padding would change them."""
-    if not (can_reshape(solver, *others) and can_reshape_data(validation)):
+    if not (is_direct(solver, *others) and can_reshape_data(validation)):
         return Leeway.NONE
     return Leeway.ALL if solver is None or type(solver) in (EM, Auto, Squarem) else Leeway.COLUMNS
 

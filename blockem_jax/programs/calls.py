@@ -21,6 +21,9 @@ from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing
 from blockem_jax.programs import hosting, keeping
 from blockem_jax.programs.keeping import Executable
+from blockem_jax.programs.staging import (
+    is_staging,
+)
 
 # For tiny inputs compiling is all the cost, and small ones gain nothing from the longest effort.
 _MOST_TINY_ROWS, _MOST_TINY_NUMBERS, _MOST_SMALL_NUMBERS = 2**9, 2**13, 2**16
@@ -47,6 +50,8 @@ def program(
 
     @functools.wraps(function)
     def run(*arguments: object) -> Any:
+        if is_staging():
+            return function(*arguments)
         named = dict(zip(names, arguments, strict=False))
         times = named[repeats] if repeats else 1
         fixed = tuple((name, named.pop(name)) for name in static)

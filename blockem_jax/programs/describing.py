@@ -15,6 +15,8 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
+from blockem_jax.numerics.control import is_tracing
+
 _CONTAINERS = (tuple, list, dict, type(None))
 # Those whose `repr` says all there is to them.
 _PLAIN = (type(None), bool, int, float, str, bytes, range, datetime.date, decimal.Decimal)
@@ -26,9 +28,14 @@ class ForeignError(Exception):
     """Something whose behaviour does not follow from its name and this package's source."""
 
 
-def is_own(tree: PyTree) -> bool:
-    """Whether `tree` is made of the library's classes alone, with no code of the user's."""
-    return _has_own_nodes(jax.tree.structure(tree))
+def is_direct(*trees: PyTree) -> bool:
+    """Whether a call on these has no code of the user's, no transform and no chosen device."""
+    leaves, structure = jax.tree.flatten(trees)
+    return not is_tracing() and _has_own_nodes(structure) and all(map(is_free, leaves))
+
+
+def is_free(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.core.Tracer) and not getattr(leaf, "committed", False)
 
 
 @functools.lru_cache(256)

@@ -16,10 +16,14 @@ from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import Expectation, LatentModel, Scalar
-from blockem_jax.numerics.control import is_traced, when
+from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.records import Record
 from blockem_jax.programs.calls import program
+from blockem_jax.programs.staging import (
+    Branch,
+    rarely,
+)
 
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -119,7 +123,8 @@ class Report(NamedTuple):
 def report_from(state: State, gain: Scalar, size: Scalar, rows: Rows) -> Report:
     """The report of a step that changes Q by `gain`, out of cancelling terms of `size`."""
     model, total = state.model, rows.total_weight
-    own_q_finite = when(
+    own_q_finite = rarely(
+        Branch.BAD_Q,
         ~jnp.isfinite(gain),
         lambda: jnp.isfinite(model.q(model, state.statistics, rows)),
         jnp.array(True),

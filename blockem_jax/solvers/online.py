@@ -13,13 +13,13 @@ from blockem_jax.data.options import as_count
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import read_shaped, refuse_rounded_model
 from blockem_jax.data.preparation.schema import Leeway
-from blockem_jax.data.preparation.shaping import can_reshape
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import all_finite, choose, put, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked
 from blockem_jax.programs.calls import program
+from blockem_jax.programs.describing import is_direct
 from blockem_jax.solvers.circle import Circle, as_average, averages_statistics, rolling_average
 
 
@@ -74,7 +74,7 @@ class OnlineEM(eqx.Module):
         Under a transform, pad ragged chunks with rows of weight 0 to compile once.
         """
         given, dtype = Chunk(chunk, sample_weight, labels), state.objective.dtype
-        leeway = Leeway.ROWS if can_reshape(state) else Leeway.NONE
+        leeway = Leeway.ROWS if is_direct(state) else Leeway.NONE
         rows, _ = read_shaped(state.model, given, leeway, dtype=dtype, keep=True)
         if not rows.source.is_resident:
             raise TypeError("update takes one chunk in memory. Give a whole stream to `fit`.")

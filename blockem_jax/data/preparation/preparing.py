@@ -15,7 +15,7 @@ from blockem_jax.data.preparation import checking
 from blockem_jax.data.preparation.checking import cast, working_type
 from blockem_jax.data.preparation.reading import Reading, read
 from blockem_jax.data.preparation.schema import Form, Leeway, Model
-from blockem_jax.data.preparation.shaping import can_reshape, shaped
+from blockem_jax.data.preparation.shaping import shaped
 from blockem_jax.data.preparation.streaming import Reader, count_stream, reader_of, require_host
 from blockem_jax.data.rows import Data, Rows, measured
 from blockem_jax.data.sampling import sampled
@@ -25,6 +25,7 @@ from blockem_jax.data.sources.sharded import Sharded, Split
 from blockem_jax.data.streams import Chunk, DataLike, Stream, as_stream
 from blockem_jax.numerics.control import is_traced, replace
 from blockem_jax.programs.calls import program
+from blockem_jax.programs.describing import is_direct
 
 T = TypeVar("T")
 
@@ -150,7 +151,7 @@ def placed(
         return Sharded(jax.device_put(batch, split.by_row), dtype, split), reading, Form.of(model)
     if mesh is not None:
         return Sharded.spread(batch, dtype, Split.over(mesh)), reading, Form.of(model)
-    if leeway and can_reshape(model, batch):
+    if leeway and is_direct(model, batch):
         source, form = shaped(model, batch, dtype, leeway)
         return source, reading, form
     return InMemory(jax.tree.map(arrays.on_device, batch), dtype), reading, Form.of(model)

@@ -1,10 +1,7 @@
 """Giving a direct call one of a few shapes, so that it can use a program that already exists."""
 
-from typing import Any
-
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from blockem_jax.data import arrays
 from blockem_jax.data.preparation.schema import Form, Leeway, Model
@@ -14,8 +11,8 @@ from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.padded import Padded
 from blockem_jax.data.streams import as_stream
 from blockem_jax.numerics import buckets, hardware
-from blockem_jax.numerics.control import is_tracing, replace
-from blockem_jax.programs.describing import is_own
+from blockem_jax.numerics.control import replace
+from blockem_jax.programs.describing import is_free
 
 # Padding copies the data, so more than this keeps its own shape.
 _MOST_PADDED_BYTES = 2**24
@@ -23,19 +20,10 @@ _MOST_PADDED_BYTES = 2**24
 _FEWEST_PLACED_BYTES = 2**17
 
 
-def can_reshape(*trees: PyTree) -> bool:
-    """Users' own code must see their own shapes, and a transform or a chosen device rules too."""
-    return not is_tracing() and is_own(trees) and all(map(_is_free, jax.tree.leaves(trees)))
-
-
 def can_reshape_data(data: object) -> bool:
     """Whether the user's `data` will be read into memory that is ours to arrange."""
     is_placed = isinstance(data, Rows) or as_stream(data) is not None
-    return not is_placed and all(map(_is_free, jax.tree.leaves(data)))
-
-
-def _is_free(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.core.Tracer) and not getattr(leaf, "committed", False)
+    return not is_placed and all(map(is_free, jax.tree.leaves(data)))
 
 
 def shaped(model: Model, batch: Batch, dtype: np.dtype, leeway: Leeway) -> tuple[Source, Form]:

@@ -7,8 +7,12 @@ from jaxtyping import Array, Bool, Float, Int
 from blockem_jax.families.gaussian.terms import Matrices
 from blockem_jax.families.kernel import ByColumn
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.control import choose, when
+from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import divide, epsilon
+from blockem_jax.programs.staging import (
+    Branch,
+    rarely,
+)
 
 # A direction that has just gone flat gets this many times the least eigenvalue, which leaves
 # the other variances room to grow, but never more than _WIDEST times.
@@ -55,7 +59,8 @@ def count_flat(covariance: Matrices, minimum: ByColumn) -> Int[Array, " componen
     """How many directions are too thin to hold, or thinner than `minimum`."""
     units = linalg.outer(jnp.sqrt(linalg.diagonal(covariance)))
     excess = (covariance - _thinnest(covariance, minimum)) / units
-    return when(
+    return rarely(
+        Branch.FLAT,
         ~linalg.is_positive_definite(excess),
         lambda: jnp.sum(jnp.linalg.eigvalsh(excess) <= 0, axis=1, dtype=jnp.int32),
         jnp.zeros(len(covariance), jnp.int32),

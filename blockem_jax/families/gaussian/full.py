@@ -27,6 +27,10 @@ from blockem_jax.numerics import hardware, linalg
 from blockem_jax.numerics.control import choose, replace, take, when
 from blockem_jax.numerics.elementary import epsilon, log_gap
 from blockem_jax.numerics.products import product
+from blockem_jax.programs.staging import (
+    Branch,
+    rarely,
+)
 
 # Beyond this, a tile of pairwise products no longer fits in cache.
 _MOST_FAST_COLUMNS = 160
@@ -202,7 +206,7 @@ class Gaussian(AbstractGaussian):
             # Filling is not an exact maximiser, so the old covariance stays if it is better.
             return choose(gain >= -epsilon(gain) * size, full, old)
 
-        covariance = when(floors.is_flat(covariance, grain), filled, covariance)
+        covariance = rarely(Branch.FLAT, floors.is_flat(covariance, grain), filled, covariance)
         return replace(self, mean=moments.mean, covariance=covariance)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:

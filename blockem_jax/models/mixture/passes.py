@@ -20,6 +20,10 @@ from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import lane_max
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
+from blockem_jax.programs.staging import (
+    Branch,
+    is_left_out,
+)
 
 T = TypeVar("T")
 
@@ -46,6 +50,8 @@ def with_kernels(model: MixtureParameters, rows: Rows, run: Callable[[list[Kerne
         return run(careful_kernels(model))
     doubts = [jnp.any(k.doubtful() & (own > 0)) for k, own in zip(kernels, weights, strict=True)]
     doubted = lane_max(jnp.any(jnp.stack(doubts)))
+    if is_left_out(Branch.CENTRED, doubted):
+        return run(kernels)
     return jax.lax.cond(doubted, lambda: run(careful_kernels(model)), partial(run, kernels))
 
 
@@ -123,10 +129,12 @@ def full_pass(
     rows: Rows,
     keep_normaliser: bool = False,
     given: Float[Array, "rows components"] | None = None,
+    careful: bool = False,
 ) -> tuple[Expectation, Float[Array, " rows"] | None]:
     """One pass over the rows, and each row's log normaliser if asked for.
 
-    Responsibilities that are `given` replace the model's own.
+    Responsibilities that are `given` replace the model's own. If `careful`, no fast kernel is
+    compiled.
     """
     groups = model.groups
 
@@ -147,4 +155,4 @@ def full_pass(
         rounding = pass_rounding(model, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 
-    return with_kernels(model, rows, run)
+    return run(careful_kernels(model)) if careful else with_kernels(model, rows, run)

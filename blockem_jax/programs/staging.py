@@ -1,0 +1,80 @@
+"""Leaving rare branches out of a program until a call first wants one.
+
+Such a program notes which missing branches it would have taken. Its results are then void, and the
+caller asks for a program that has them. What is wanted follows from the data alone, so a call gives
+the same bits whatever was compiled before.
+"""
+
+import contextvars
+import enum
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int, PyTree
+
+from blockem_jax.numerics.control import lane_max, when
+from blockem_jax.programs.describing import is_direct
+from blockem_jax.programs.hosting import services_in
+
+T = TypeVar("T")
+
+
+class Branch(enum.IntFlag):
+    """Checkpoints hold these numbers."""
+
+    FLAT = 1  # a covariance with a direction too thin to hold
+    BAD_Q = 2  # a gain in Q that is not finite
+    CENTRED = 4  # the slower kernel, where the fast one would cancel
+    ALL = 7
+
+
+# The branches that the program being traced has, and where it notes others that it wants.
+_stage: contextvars.ContextVar[tuple[int, Any] | None] = contextvars.ContextVar(
+    "stage", default=None
+)
+
+
+def is_staging() -> bool:
+    """If so, a trace refers to this program's notes, and `jit` must not keep it for another."""
+    return _stage.get() is not None
+
+
+def is_left_out(branch: Branch, wanted: Bool[ArrayLike, "..."]) -> bool:
+    if (stage := _stage.get()) is None or branch & stage[0]:
+        return False
+    stage[1][...] |= jnp.where(lane_max(jnp.any(wanted)), jnp.int32(branch), jnp.int32(0))
+    return True
+
+
+def rarely(branch: Branch, flag: Bool[Array, "..."], work: Callable[[], T], otherwise: T) -> T:
+    """`when(flag, work, otherwise)`, for a `branch` that most fits never take."""
+    return otherwise if is_left_out(branch, flag) else when(flag, work, otherwise)
+
+
+def with_only(branches: int, work: Callable[[], T]) -> tuple[T, Int[Array, ""]]:
+    """`work()` traced with only these `branches`, and the others that it wanted."""
+    if branches == Branch.ALL:
+        return work(), jnp.int32(0)
+    notes = jax.new_ref(jnp.int32(0))
+    token = _stage.set((branches, notes))
+    try:
+        return work(), notes[...]
+    finally:
+        _stage.reset(token)
+
+
+def fewest_branches(arguments: PyTree) -> int:
+    """None, if the host can see what a call wants, and can repeat it."""
+    return 0 if is_direct(arguments) and not services_in(arguments) else int(Branch.ALL)
+
+
+def in_stages(program: Callable[..., tuple[T, Array]], *arguments: object) -> T:
+    """The result of a `program` that takes its branches last, and returns `with_only` of them."""
+    branches = fewest_branches(arguments)
+    while True:
+        result, wanted = program(*arguments, branches)
+        if branches == Branch.ALL or not wanted:
+            return result
+        branches |= int(wanted)
