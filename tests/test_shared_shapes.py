@@ -186,13 +186,13 @@ def test_packing_changes_no_fit_with_frozen_parts_validation_or_windows():
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("family", "most"), [(bem.Gaussian, 13_000), slow(bem.DiagonalGaussian, 8000)]
+    ("family", "most"), [(bem.Gaussian, 11_000), slow(bem.DiagonalGaussian, 8000)]
 )
 def test_a_first_call_compiles_few_and_short_programs(lines, family, most):
     x, _ = clusters(3 * np.eye(4)[:3], 180)
     with compilations() as names:
         bem.fit(bem.init(family, x, 3), x).model.predict(x)
-    wanted = ["_measure", "_start", "begin", "advance", "_floored", "_score"]
+    wanted = ["_measure", "_start", "_begin", "advance", "_floored", "_score"]
     assert [name for name, _ in lines] == wanted
     assert len(names) == len(wanted)
     assert sum(count for _, count in lines) < most

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
@@ -14,6 +13,7 @@ from blockem_jax.numerics import linalg
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.merging import Statistics
 from blockem_jax.numerics.products import product
+from blockem_jax.numerics.records import Record
 
 Column = Float[Array, " dim"]
 
@@ -55,7 +55,7 @@ class Trials(NamedTuple):
         return cls(jnp.maximum(mean, 1), _largest(trials, rows))
 
 
-class Survey(eqx.Module):
+class Survey(Record):
     """The data's extent, which sets the floors, and the frame in which the fast pass works.
 
     The frame comes from the data, not the model, so restarts under `vmap` share their features.

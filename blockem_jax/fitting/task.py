@@ -101,7 +101,7 @@ def read_task(
     if validation is not None:
         held_rows = read_validation(model, validation, rows, form, keep)
         held_out = HeldOut(held_rows, as_interval(patience, "patience"))
-    solver, rules = solver.configure(form.working(model), rows.bare())
+    solver, rules = solver.configure(model, rows.bare())
     if rules.needs_passes and rows.source.is_endless:
         raise ValueError(
             f"{type(solver).__name__} needs whole passes, which an endless stream cannot give. "

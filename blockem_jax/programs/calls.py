@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import cachetools
 import cachetools.keys
 import jax
+import numpy as np
 from jax.extend.backend import register_backend_cache
 from jax.tree_util import PyTreeDef
 
@@ -79,7 +80,12 @@ def program_with_static(
 def _shape_and_place(leaf: Any) -> tuple[Any, Any]:
     if hasattr(leaf, "committed"):
         return leaf.aval, leaf.sharding if leaf.committed else None
+    if isinstance(leaf, np.ndarray | np.generic):  # for which `typeof` is slow
+        return _array_type(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), None
     return jax.typeof(leaf), None
+
+
+_array_type = functools.lru_cache(256)(jax.core.ShapedArray)
 
 
 def _with_settings(call: Call, *_: object) -> Hashable:

@@ -48,7 +48,7 @@ class Proof(enum.IntEnum):
     NOTHING = 3
 
 
-class State(eqx.Module):
+class State(Record):
     """What a solver carries from one round to the next. Make one with `State.at`.
 
     - `model`, and the `statistics` of the rows under it.
