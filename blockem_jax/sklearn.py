@@ -318,7 +318,8 @@ class GaussianMixture(mixture.GaussianMixture):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"ridge": self.reg_covar or None, "tied": self.covariance_type == "tied"}
+        floor = {"ridge": self.reg_covar} if self.reg_covar else {"min_variance": 0}
+        return floor | {"tied": self.covariance_type == "tied"}
 
     @property
     def _dtype(self) -> np.dtype:

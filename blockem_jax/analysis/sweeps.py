@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from tqdm import tqdm
 
 from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
@@ -25,6 +27,7 @@ from blockem_jax.data.tables import collected
 from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families.base import FamilyLike, Recipe
 from blockem_jax.families.stacks import normalise
+from blockem_jax.fitting.contest import Contest
 from blockem_jax.fitting.host import progress_bar
 from blockem_jax.fitting.ranking import Marks
 from blockem_jax.fitting.restarts import fit_restarts
@@ -33,7 +36,7 @@ from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.task import leeway_for
 from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
-from blockem_jax.models.mixture.form import can_widen
+from blockem_jax.models.mixture.form import can_widen, resized
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.numerics import buckets
@@ -104,7 +107,7 @@ def sweep(
       "counts" of repeated rows, or "sampling" weights. Whole numbers are counts unless it says
       otherwise.
     - `progress` forces the bar on or off.
-    - `key`, `n_restarts`, `labels` and any other `options` go to `fit_restarts`.
+    - `key`, `n_restarts`, `labels` and any other `options`, such as `moves`, go to `fit_restarts`.
     """
     if criterion not in ("bic", "aic", "icl", "held_out"):
         raise ValueError(f"criterion must be 'bic', 'aic', 'icl' or 'held_out', not {criterion!r}.")
@@ -131,26 +134,28 @@ def sweep(
     chunk, validation = Chunk(collected(x), sample_weight, labels), collected(validation)
     leeway = leeway_for(for_fit.get("solver"), validation, for_fit["key"])
     leeway = leeway if for_fit.get("mesh") is None else Leeway.NONE
+    n_fits = as_count(n_restarts, "n_restarts")
     entries, results = [], []
     held_rows: list[Any] = []
     with progress_bar(progress, len(families) * len(sizes), "fit") as bar:
         for family in families:
-            widest = Starter.of(family, chunk, sizes[-1], "callback" in for_fit, leeway, **options)
+            widest = Starter.of(
+                family, chunk, sizes[-1], "callback" in for_fit, leeway, n_fits, **options
+            )
             rows, held = widest.rows, None
             n_rows = float(Weighting.of(rows, weight_kind).n_rows)
             if validation is not None:
                 held = read_validation(widest.template, validation, rows, widest.form)
-            for starter, size in _starters(widest, sizes):
-                with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                    result = fit_restarts(starter, rows, **for_fit)
-                if result.status == Status.INTERRUPTED:
-                    raise KeyboardInterrupt
+            starters = list(_starters(widest, sizes))
+            fits = _fitted(
+                starters, for_fit | {k: options[k] for k in {"method"} & set(options)}, bar
+            )
+            for starter, size, result in zip(starters, sizes, fits, strict=True):
                 working = starter.form.working(result.model)
                 scores = _criteria(replace(result, model=working), rows, n_rows, held)
                 entries.append({"family": _name(family), "n_components": size} | scores)
                 results.append(result)
                 held_rows.append((working, held))
-                bar.update()
     table = {name: [entry[name] for entry in entries] for name in entries[0]}
     loss = np.nan_to_num(
         np.array(table[criterion]) * (-1 if criterion == "held_out" else 1), nan=np.inf
@@ -163,7 +168,34 @@ def sweep(
     return Sweep(table, results, criterion, row)
 
 
-def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]]:
+def _fitted(starters: list[Starter], options: dict[str, Any], bar: tqdm) -> list[Result]:
+    """The best fit for each size. Those that differ by one component then start each other."""
+    contests, results = [], []
+    for starter in starters:
+        call = inspect.signature(fit_restarts).bind(starter, starter.rows, **options)
+        call.apply_defaults()
+        contests.append(Contest(**call.arguments))
+        results.append(_unless_interrupted(contests[-1].winner()))
+        bar.update()
+    upwards = list(itertools.pairwise(range(len(starters))))
+    for source, target in upwards + [pair[::-1] for pair in reversed(upwards)]:
+        size, room = starters[source].template.n_components, results[target].model.n_components
+        if abs(size - starters[target].template.n_components) == 1 and size <= room:
+            seed = resized(results[source].model, room)
+            results[target] = _unless_interrupted(
+                contests[target].challenged(results[target], seed, 1)
+            )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return [contest.finished(result) for contest, result in zip(contests, results, strict=True)]
+
+
+def _unless_interrupted(result: Result) -> Result:
+    if result.status == Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    return result
+
+
+def _starters(widest: Starter, sizes: list[int]) -> Iterator[Starter]:
     """A starter for each size, padded so that many have one shape."""
     labels = widest.rows.source.held.labels
     if labels is not None and int(labels.max()) >= sizes[0]:
@@ -172,7 +204,7 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[tuple[Starter, int]
     for size in sizes:
         limit = max(_FIRST_WIDTH, buckets.rounded_up(size))
         width = max(n for n in widths if n <= limit) if can_widen(widest.template) else size
-        yield widest.narrowed(size, width), size
+        yield widest.narrowed(size, width)
 
 
 def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> dict[str, Any]:
@@ -184,7 +216,8 @@ def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> d
     scores |= {"aic": 2 * (count - log_likelihood), "icl": bic + 2 * doubt}
     if held is not None:
         scores["held_out"] = float(_totals(model, held.bare())[0] / held.total_weight)
-    return scores | {"status": str(result.status), "spiked": bool(result.spiked)}
+    health = {"collapsed": int(np.sum(np.asarray(result.collapsed))), "spiked": bool(result.spiked)}
+    return scores | {"status": str(result.status)} | health
 
 
 @program

@@ -53,6 +53,20 @@ def refuse_widening(unrounded: PyTree, dtype: np.dtype, name: str) -> None:
         )
 
 
+def blurs_into_few(values: PyTree, dtype: np.dtype) -> bool:
+    """Whether `dtype` turns some column's narrow clusters into a few repeated values."""
+    for table in jax.tree.leaves(values):
+        if can_round(table, dtype):
+            probe = np.asarray(table[:: -(-len(table) // _PROBE_ROWS)], np.float64)
+            ordered = np.sort(probe.reshape(-1, probe.shape[-1]), axis=0)
+            gaps, sizes = np.diff(ordered, axis=0), np.abs(ordered[1:])
+            real, near = gaps > NOISE * sizes, gaps < 8 * np.finfo(dtype).eps * sizes
+            middling = ~near & (gaps < 128 * np.finfo(dtype).eps * sizes) & real
+            if np.any((np.sum(real & near, 0) > np.sum(real & ~near, 0)) & ~middling.any(0)):
+                return True
+    return False
+
+
 def refuse_columns(table: AnyArray, dtype: np.dtype, label: Callable[[int], Any]) -> None:
     """Raise if `dtype` is too coarse for the overall spread of a column."""
     if not can_round(table, dtype) or table.ndim != 2:

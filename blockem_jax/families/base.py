@@ -25,6 +25,8 @@ Points = Float[Array, "rows coordinates"]
 Gain = tuple[PerComponent, PerComponent]
 Columns = Iterable[Hashable] | None
 
+# A handful is this many distinct rows beyond the fewest that determine a component.
+SPARE_ROWS = 3
 SETTINGS = ("prior", "frozen", "missing", "columns")
 
 
@@ -78,6 +80,9 @@ class Traits(NamedTuple):
     shares_units: bool = False  # between columns, so that a start should not rescale them
     looks_at_values: bool = False  # whether `template` goes by more than the data's shape
     by_column: bool = False  # whether each column is a model of its own, with its own parameters
+    options: tuple[str, ...] = ()  # its array fields that, like `prior`, are no parameters
+    careful_is_slow: bool = False  # whether it goes cell by cell without its fast kernel
+    heavy_tailed: bool = False  # so that a start should not give a far row a component of its own
     keeps_frozen: bool = False  # whether it never moves frozen parameters, so none are put back
 
 

@@ -7,10 +7,10 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax.tree_util import KeyPath
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Int, PyTree
 
 from blockem_jax.data.arrays import Numbers, as_parameter, float_type, to_device
-from blockem_jax.families.base import Traits, column_label
+from blockem_jax.families.base import SPARE_ROWS, Evidence, Traits, column_label
 from blockem_jax.families.protocols import Checked, ExactGain, FromFewRows
 
 
@@ -75,6 +75,18 @@ def read_alike(**parameters: Numbers) -> list[Array]:
             f"{' and '.join(str(array.shape) for array in arrays)}."
         )
     return [to_device(array, float_type(*arrays)) for array in arrays]
+
+
+def worth_telling(
+    floored: Array, on_grid: Array, family: TableFamily, evidence: Evidence
+) -> Int[Array, " components"]:
+    """The `floored` directions, less those that only a grid holds in a sound component.
+
+    Many rows often share one rating or one pixel value. It is worth a look if they share all.
+    """
+    is_point = floored >= family.dim
+    is_scarce = evidence.counts < (family.traits.least_rows + SPARE_ROWS) * evidence.row_weight
+    return jnp.where(is_point | is_scarce, floored, jnp.maximum(floored - on_grid, 0))
 
 
 def is_count(values: Array) -> Array:

@@ -26,7 +26,8 @@ def constrained(old: F, new: Family, taken: Mask | None = None) -> F:
     if isinstance(old, HasParts) and isinstance(new, HasParts):
         pairs = zip(old.parts, new.parts, strict=True)
         return replace(old, parts=tuple(constrained(*pair, taken) for pair in pairs))
-    merged = replace(old, **{k: v for k, v in vars(new).items() if k not in SETTINGS})
+    kept = SETTINGS + old.traits.options
+    merged = replace(old, **{k: v for k, v in vars(new).items() if k not in kept})
     merged = merged if taken is None else choose(taken, merged, old)
     if old.frozen and not old.traits.keeps_frozen:
         held = {name: unless_frozen(old, name, getattr(merged, name)) for name in old.frozen}

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.families import protocols
-from blockem_jax.families.base import Evidence, Points
+from blockem_jax.families.base import Evidence, Points, Traits
 from blockem_jax.families.builtin import TableFamily
 from blockem_jax.families.kernel import (
     ByColumn,
@@ -46,6 +46,10 @@ class ExponentialFamily(TableFamily, Tiled):
     def magnitude(self, survey: PyTree) -> ByColumn | None:
         """The size of the products that cancel in a score; None if it is not known."""
         return None
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(careful_is_slow=self.can_cancel)
 
     def _by_cell(
         self, values: PyTree, function: Callable[[PyTree], PyTree]

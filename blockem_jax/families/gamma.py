@@ -12,10 +12,12 @@ from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rounding import refuse_clusters
+from blockem_jax.data.rows import Data
 from blockem_jax.families import constraints
 from blockem_jax.families.base import Columns, Evidence, Gain, Traits, ones_for
 from blockem_jax.families.builtin import can_be_squared, not_positive, read_alike
 from blockem_jax.families.exponential import ExponentialFamily, Terms, Totals
+from blockem_jax.families.grids import Grid
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, RowKernel
 from blockem_jax.families.protocols import Floored, Rounded
 from blockem_jax.numerics.control import choose, replace, take
@@ -147,6 +149,16 @@ class Gamma(ExponentialFamily, Floored, Rounded):
         eps = epsilon(self.shape)
         return eps * jnp.sum(4 * eps * self.shape + 8 + jnp.abs(jnp.log(self.mean)), axis=1)
 
+    def survey(self, rows: Data | None) -> Grid:
+        return Grid(None) if rows is None else Grid.of(rows)
+
+    def _most_shape(self, mean: ByColumn, grid: Grid) -> ByColumn | float:
+        """Never under the present shape, so that a step to it cannot lower Q."""
+        if grid.variance is None:
+            return jnp.inf
+        most = jnp.where(grid.variance > 0, safe_divide(mean**2, grid.variance), jnp.inf)
+        return jnp.where(most < self.shape, self.shape, most)
+
     def m_step(self, evidence: Evidence) -> Self:
         seen = evidence.statistics
         mean = jnp.where(seen.count > 0, seen.mean, 1)
@@ -154,6 +166,7 @@ class Gamma(ExponentialFamily, Floored, Rounded):
         if "rate" in (self.frozen or {}):
             at_rate = inverse_digamma(jnp.log(self.rate * mean) - seen.mean_gap)
             shape = choose((self.frozen or {})["rate"] > 0, at_rate, shape)
+        shape = jnp.minimum(shape, self._most_shape(mean, evidence.survey))
         shape = constraints.unless_frozen(self, "shape", shape)
         shape, rate = choose(seen.count > 0, (shape, shape / mean), (self.shape, self.rate))
         return replace(self, shape=shape, rate=rate)
@@ -185,9 +198,9 @@ class Gamma(ExponentialFamily, Floored, Rounded):
         in_mean = in_shape - change.rate / self.rate
         return in_mean * jnp.sqrt(self.shape), in_shape * jnp.sqrt(0.5 + 0.5 / (1 + 3 * self.shape))
 
-    def moved(self, change: Self, survey: PyTree) -> Self:
+    def moved(self, change: Self, survey: Grid) -> Self:
         shape, rate = grown(self.shape, change.shape), grown(self.rate, change.rate)
-        held = self.shape * epsilon(shape) > 1
+        held = (self.shape * epsilon(shape) > 1) | (shape > self._most_shape(shape / rate, survey))
         shape, rate = choose(held, (self.shape, self.rate), (shape, rate))
         return replace(self, shape=shape, rate=rate)
 

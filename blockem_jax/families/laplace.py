@@ -16,7 +16,13 @@ from blockem_jax.data.rounding import refuse_clusters
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families import constraints
 from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits, ones_for
-from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, read_alike
+from blockem_jax.families.builtin import (
+    TableFamily,
+    can_be_squared,
+    not_positive,
+    read_alike,
+    worth_telling,
+)
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
 from blockem_jax.families.protocols import Floored, Rounded
 from blockem_jax.families.survey import Survey, overall_moments
@@ -55,7 +61,9 @@ class Laplace(TableFamily, Floored, Rounded):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(has_statistics=False, cost=10 * self.dim, by_column=True)
+        return super().traits._replace(
+            has_statistics=False, cost=10 * self.dim, by_column=True, heavy_tailed=True
+        )
 
     def sufficient(self, row: Array) -> tuple[Array, Array]:
         """Whether each cell is there, and its distance from the current location."""
@@ -72,7 +80,7 @@ class Laplace(TableFamily, Floored, Rounded):
         # At most half the mass lies beyond twice the mean distance.
         reach = 2.01 * jnp.maximum(safe_divide(distance, count), self._floor(evidence.survey))
         # Half the type's bits, so that arithmetic on places is exact.
-        grid_bits, pass_bits = 4 * reach.dtype.itemsize, 8 if hardware.on_cpu() else 2
+        grid_bits, pass_bits = 4 * reach.dtype.itemsize, 8 if hardware.on_cpu() else 4
         n_bins, per_unit = 2**pass_bits, (2.0 ** (grid_bits - 1) / reach)[..., None]
 
         def offsets(columns: Array) -> Float[Array, "components dim tile"]:
@@ -116,7 +124,7 @@ class Laplace(TableFamily, Floored, Rounded):
         return jnp.sign(location - self.location) * evidence.fold(fall)
 
     def _floor(self, survey: Survey) -> ByColumn:
-        return jnp.sqrt(survey.variance_floor(self.location))
+        return jnp.maximum(jnp.sqrt(survey.variance_floor(self.location)), survey.grid.distance)
 
     def m_step(self, evidence: Evidence) -> Self:
         if evidence.smooth:
@@ -161,14 +169,19 @@ class Laplace(TableFamily, Floored, Rounded):
         return replace(self, scale=jnp.maximum(self.scale, self._floor(survey)))
 
     def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
-        low = self.scale <= 2 * self._floor(evidence.survey)
-        return jnp.sum(low, 1, dtype=jnp.int32), jnp.sum(evidence.survey.constant, dtype=jnp.int32)
+        survey = evidence.survey
+        on_grid = self.scale <= survey.grid.distance
+        low = on_grid | (self.scale**2 <= 4 * survey.variance_floor(self.location))
+        floored, on_grid = (jnp.sum(own, 1, dtype=jnp.int32) for own in (low, on_grid))
+        shared = jnp.sum(survey.constant, dtype=jnp.int32)
+        return worth_telling(floored, on_grid, self, evidence), shared
 
     def whiten(self, change: Self, survey: PyTree) -> tuple[ByColumn, ByColumn]:
         return change.location / self.scale, change.scale / self.scale
 
     def moved(self, change: Self, survey: Survey) -> Self:
-        free = self.scale > 2 * self._floor(survey)
+        free = self.scale**2 > 4 * survey.variance_floor(self.location)
+        free &= self.scale > survey.grid.distance
         location, scale = (jnp.where(free, step, 0) for step in (change.location, change.scale))
         moved = replace(self, location=self.location + location, scale=grown(self.scale, scale))
         return moved.project(survey)

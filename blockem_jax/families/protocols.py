@@ -135,6 +135,10 @@ class FromFewRows(Family):
         leaves = jax.tree.leaves(values)
         return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], axis=1)
 
+    def information(self, values: PyTree) -> Float[Array, " rows"] | float:
+        """How much each row's point is worth, such as the number of counts behind it."""
+        return 1.0
+
     def with_pseudo_row(self, statistics: PyTree, row_weight: Float[Array, ""]) -> PyTree:
         """`statistics` with about one row of prior belief, so that no start is a spike."""
         return statistics
@@ -190,6 +194,7 @@ check_shapes = _for_any_family(Checked, Checked.check_shapes)
 accepts = _for_any_family(Checked, Checked.accepts)
 explain = _for_any_family(Checked, Checked.explain)
 points = _for_any_family(FromFewRows, FromFewRows.points)
+information = _for_any_family(FromFewRows, FromFewRows.information)
 with_pseudo_row = _for_any_family(FromFewRows, FromFewRows.with_pseudo_row)
 for_unseen_rows = _for_any_family(FromFewRows, FromFewRows.for_unseen_rows)
 covering = _for_any_family(FromFewRows, FromFewRows.covering)

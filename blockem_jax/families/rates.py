@@ -149,7 +149,23 @@ class Exponential(_Rates, Floored):
     def _least_total(self, evidence: Evidence) -> ByColumn:
         """A component on exact zeros would otherwise have an infinite rate."""
         floor = evidence.survey.variance_floor(jnp.zeros_like(self.rate))
-        return evidence.statistics[:, 0] * jnp.sqrt(floor)
+        return evidence.statistics[:, 0] * jnp.maximum(
+            jnp.sqrt(floor), evidence.survey.grid.distance
+        )
+
+    def project(self, survey: Survey) -> Self:
+        if survey.grid.step is None:
+            return self
+        least = jnp.asarray(survey.grid.distance)
+        return replace(
+            self,
+            rate=jnp.where(
+                self.rate * least > 1, safe_divide(jnp.ones_like(least), least), self.rate
+            ),
+        )
+
+    def moved(self, change: Self, survey: Survey) -> Self:
+        return super().moved(change, survey).project(survey)
 
     def _observed(self, evidence: Evidence) -> tuple[ByColumn, ByColumn]:
         totals = evidence.statistics

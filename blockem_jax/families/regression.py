@@ -19,6 +19,7 @@ from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits
 from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import log_peak, pair_products, pairs, unpack, with_ones
+from blockem_jax.families.grids import Grid
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
@@ -221,7 +222,20 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         return epsilon(size) * jnp.where(size > 0, size, 1)
 
     def _floor(self, survey: Survey) -> PerComponent:
-        return jnp.maximum(2 * self._resolution(survey), 1e-15) ** 2
+        floor, rounding = (
+            jnp.maximum(2 * self._resolution(survey), 1e-15) ** 2,
+            survey.grid.variance,
+        )
+        return floor if rounding is None else jnp.maximum(floor, rounding[0, -1])
+
+    def _is_held(self, survey: Survey) -> Array:
+        fine = self._floor(replace(survey, grid=Grid(None)))
+        return self.variance <= jnp.maximum(4 * fine, self._floor(survey))
+
+    def project(self, survey: Survey) -> Self:
+        rounding = survey.grid.variance
+        least = 0 if rounding is None else rounding[0, -1]
+        return replace(self, variance=jnp.maximum(self.variance, least))
 
     def score_rounding(self, survey: Survey) -> PerComponent:
         blur = self._resolution(survey) / jnp.sqrt(self.variance)
@@ -231,7 +245,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         return None if rows is None else Survey.of_rows(rows, full=True)
 
     def floored_directions(self, evidence: Evidence) -> tuple[Array, Array]:
-        return (self.variance <= 4 * self._floor(evidence.survey)).astype(jnp.int32), jnp.int32(0)
+        return self._is_held(evidence.survey).astype(jnp.int32), jnp.int32(0)
 
     def whiten(self, change: Self, survey: PyTree) -> PyTree:
         centre, root = survey.centre[None, :-1], survey.root[None, :-1, :-1]
@@ -243,7 +257,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
         moved = replace(
             super().moved(change, survey), variance=grown(self.variance, change.variance)
         )
-        return choose(self.variance > 4 * self._floor(survey), moved, self)
+        return choose(self._is_held(survey), self, moved.project(survey))
 
     def faults(self) -> Faults:
         return not_positive("variance", self.variance)

@@ -95,7 +95,9 @@ class StudentT(TableFamily, Tiled, Floored, Rounded):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(least_rows=self.dim + 1)
+        return super().traits._replace(
+            least_rows=self.dim + 1, options=("min_variance",), heavy_tailed=True
+        )
 
     @property
     def ties(self) -> tuple[str, ...]:

@@ -9,7 +9,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from blockem_jax.data.rows import Data
 from blockem_jax.data.tiles import fold
+from blockem_jax.families.grids import Grid
 from blockem_jax.numerics import linalg
+from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import epsilon, safe_divide
 from blockem_jax.numerics.merging import Statistics
 from blockem_jax.numerics.products import product
@@ -65,6 +67,7 @@ class Survey(Record):
     reach: Column  # 0 for a constant column
     root: Float[Array, "dim dim"] | None  # maps the frame back to the data's own axes
     whitener: Float[Array, "dim dim"] | None
+    grid: Grid
 
     @classmethod
     def of_rows(cls, rows: Data, full: bool) -> "Survey":
@@ -74,18 +77,19 @@ class Survey(Record):
         weights = jnp.append(some.dense_weights(), epsilon(values) * rows.lightest)
         centre, spread = overall_moments(values, weights, full)
         reach = _largest(lambda tile: jnp.abs(tile - centre[None]), rows)
-        return cls.of_moments(centre, reach, spread if full else None)
+        frame = cls.of_moments(centre, reach, spread if full else None)
+        return replace(frame, grid=Grid.of(rows))
 
     @classmethod
     def of_moments(cls, centre: Column, reach: Column, covariance: Array | None) -> "Survey":
         if covariance is None:
-            return cls(centre, reach, None, None)
+            return cls(centre, reach, None, None, Grid(None))
         variance = linalg.diagonal(covariance)
         unit = jnp.where(reach > 0, reach, _typical_deviation(centre, reach))
         ridge = max(1e-4, 8 * len(centre) * epsilon(centre)) * variance
         ridge = jnp.where(ridge > _least_variance(centre), ridge, unit**2)
         frame = linalg.factor(jax.lax.stop_gradient(covariance + jnp.diag(ridge)))
-        return cls(centre, reach, *frame)
+        return cls(centre, reach, *frame, Grid(None))
 
     @property
     def constant(self) -> Bool[Array, " dim"]:

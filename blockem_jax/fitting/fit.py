@@ -79,6 +79,7 @@ def fit(
     if checkpoint is not None:
         leeway &= checkpoint.leeway()
     task = read_task(model, chunk, solver, tol, validation, patience, keep, leeway)
+    task = task if checkpoint is None else checkpoint.adapted(task)
     run = _begun(task, model, key)
     if is_traced((run, task, model)):
         refuse_host_options(task, callback, progress, checkpoint)

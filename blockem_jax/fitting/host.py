@@ -58,6 +58,10 @@ class Journal(abc.ABC):
         """How far the fit may be reshaped, and still match what was kept."""
         return Leeway.ALL
 
+    def adapted(self, task: Task) -> Task:
+        """The task as the fit that was kept had it."""
+        return task
+
     @abc.abstractmethod
     def resume(self, task: Task, fresh: Progress) -> Progress: ...
 
@@ -164,10 +168,11 @@ def restored(result: Result, form: Form) -> Result:
     details = result.details
     if isinstance(details, Population):
         details = Population(form.restored(details.estimates, 1), form.restored(details.windows, 1))
-    model, collapsed, history = all_on_device(
-        (form.unshaped(result.model), form.trimmed(result.collapsed), result.history)
+    model, collapsed = form.unshaped(result.model), form.trimmed(result.collapsed)
+    own = all_on_device(
+        replace(result, model=model, collapsed=collapsed, details=details, status=None)
     )
-    return replace(result, model=model, collapsed=collapsed, history=history, details=details)
+    return replace(own, status=result.status)
 
 
 def handed_over(result: Result, task: Task, is_ranked: bool = False) -> Result:

@@ -57,6 +57,7 @@ class Result(eqx.Module):
     - `validation`: the log-likelihood of the held-out rows per unit of weight, or None.
     - `history`: a `History`.
     - `details`: from the solver, such as windowEM's `Population`.
+    - `gain_from_moves`: by how much the moves of `fit_restarts` raised the objective, or None.
     """
 
     model: Any
@@ -68,6 +69,7 @@ class Result(eqx.Module):
     validation: Float[Array, ""] | None
     history: History
     details: PyTree
+    gain_from_moves: Float[Array, ""] | None = None
 
     @property
     def converged(self) -> Bool[Array, ""]:

@@ -47,7 +47,9 @@ class Run(NamedTuple):
         return first_true([(self.going, Status.MAX_ROUNDS)], self.status)
 
 
-def begin(task: Task, model: LatentModel, key: PRNGKeyArray) -> Run:
+def begin(task: Task, model: LatentModel, key: PRNGKeyArray, is_one_of_many: bool = False) -> Run:
+    if is_one_of_many:  # some one of them is likely to want each rare branch
+        return _begin(task, model, key, int(Branch.ALL))[0]
     return in_stages(_begin, task, model, key)
 
 

@@ -1,12 +1,13 @@
 """The search for a start: centres on a sample of the rows, then a few rounds from them."""
 
+import enum
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
@@ -16,7 +17,9 @@ from blockem_jax.families.base import Points
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
+from blockem_jax.fitting.frames import Frame, column_scalings, without_tails
 from blockem_jax.models.base import count_parameters
+from blockem_jax.models.mixture.health import are_scarce
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import rebuilt
 from blockem_jax.models.mixture.passes import full_pass
@@ -29,19 +32,40 @@ from blockem_jax.numerics.products import product
 _FEWEST_SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_PER_COMPONENT = 64
 _TRIAL_ROUNDS = 3
-# A column that a few centres explain this well is discrete, and has no residual to scale by.
-_DISCRETE = 1e-6
 # In nats a row. Trials this close have found one start, and rounding must not pick its labels.
 _TIE = 1e-4
 
 
-def search(template: Mixture, rows: Rows, given: Array | None, method: str, key: Array) -> Mixture:
+class Kind(enum.IntEnum):
+    """How a trial finds its centres. Most are k-means, each in its own units."""
+
+    DEVIATION = 0
+    RESIDUAL = 1
+    RAW = 2
+    RANDOM = 3  # broad components on rows drawn at random
+    SPHERED = 4
+    DEALT = 5  # rows dealt at random, from which EM itself parts the components
+
+
+# Restarts take these in turn, so that they do not all fail in the same way.
+MIXED = np.array([0, 3, 4, 2, 5, 1, 4, 5], np.int32)
+
+
+def search(
+    template: Mixture, rows: Rows, given: Array | None, method: str, key: Array, turn: Array
+) -> Mixture:
+    """`method` is one of `init`'s, "given", or "mixed" for the kind of start whose `turn` it is."""
     size, first, live = template.n_components, template.groups[0], template.weights > 0
     sample_key, centre_key = jax.random.split(key)
-    sample = _sample(rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key)
-    weights = sample.dense_weights() / sample.total_weight
-    centre, variance = overall_moments(protocols.points(first, sample.values), weights, full=False)
-    centred = jnp.nan_to_num(protocols.points(first, sample.values) - centre[None]).T
+    sample = sample_of(
+        rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key
+    )
+    points = protocols.points(first, sample.values)
+    weights = sample.dense_weights() * protocols.information(first, sample.values)
+    weights /= jnp.sum(weights)
+    inliers = without_tails(points, weights) if first.traits.heavy_tailed else points
+    centre, variance = overall_moments(inliers, weights, full=False)
+    centred = jnp.nan_to_num(inliers - centre[None]).T
 
     def cover(model: Mixture) -> Mixture:
         return covering_more(model, template, sample) if len(sample) < len(rows) else model
@@ -50,43 +74,69 @@ def search(template: Mixture, rows: Rows, given: Array | None, method: str, key:
     if method == "given":
         # Each pass is centred on the means of the one before, which recovers their digits.
         model = cover(broad(jnp.tile(centre, (size, 1))))
-        return _refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
+        return refine(model, rows, rows.labels if given is None else given, np.ones(3, bool))[0]
 
     anchors = None if rows.labels is None else _label_means(template, rows, centre)
-    if method == "random":
-        index = jax.random.choice(centre_key, len(sample), (size,), replace=False, p=weights)
-        centres = protocols.points(
-            first, take(sample.values, jnp.where(weights[index] > 0, index, jnp.argmax(weights)))
-        )
+
+    def drawn(key: PRNGKeyArray) -> Points:
+        index = jax.random.choice(key, len(sample), (size,), replace=False, p=weights)
+        centres = inliers[jnp.where(weights[index] > 0, index, jnp.argmax(weights))]
         centres = jnp.where(jnp.isnan(centres), centre[None], centres)
-        centres = kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
-        model = broad(centres)
-        if not all(a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)):
+        return kmeans.anchored(centres, None if anchors is None else centre[None] + anchors)
+
+    def is_placed(model: Mixture) -> bool:
+        """Whether the family has an `around`. If not, only labels can part its components."""
+        return not all(
+            a is b for a, b in zip(*map(jax.tree.leaves, (model, template)), strict=True)
+        )
+
+    if method == "random":
+        model = broad(centres := drawn(centre_key))
+        if is_placed(model):
             return cover(model)
         labels = kmeans.nearest(centres - centre[None], centred, live)
-        return cover(_refine(model, sample, labels, np.ones(1, bool), pseudo_row=True)[0])
+        return cover(refine(model, sample, labels, np.ones(1, bool), pseudo_row=True)[0])
+
+    scalings = column_scalings(centred, variance, weights, live, first.traits.shares_units)
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
-        scaling, key = choice
-        points = centred / scaling[:, None]
-        fixed = None if anchors is None else anchors / scaling[None]
-        centres = kmeans.kmeans(key, points, weights, live, fixed)
-        labels, from_labels = kmeans.nearest(centres, points, live), np.arange(_TRIAL_ROUNDS) == 0
-        return _refine(
-            broad(centre[None] + centres * scaling[None]),
-            sample,
-            labels,
-            from_labels,
-            pseudo_row=True,
+        kind, key = choice
+        own = jnp.where(kind >= Kind.RANDOM, 0, jnp.minimum(kind, len(scalings) - 1))
+        frame = Frame(scalings[own])
+        if method == "mixed" and anchors is None:
+            frame = frame.sphered(first, centred.T, weights, kind == Kind.SPHERED)
+        scaled = frame.into(centred.T).T
+        centres = kmeans.kmeans(
+            key, scaled, weights, live, None if anchors is None else frame.into(anchors)
         )
+        if method == "mixed":
+            centres = choose(kind == Kind.RANDOM, frame.into(drawn(key) - centre[None]), centres)
+        model, labels = (
+            broad(centre[None] + frame.out_of(centres)),
+            kmeans.nearest(centres, scaled, live),
+        )
+        if method == "mixed":
+            dealt = jax.random.randint(key, labels.shape, 0, jnp.sum(live), labels.dtype)
+            labels = jnp.where(kind == Kind.DEALT, dealt, labels)
+        from_labels = jnp.asarray(np.arange(_TRIAL_ROUNDS) == 0)
+        from_labels &= (kind != Kind.RANDOM) | (not is_placed(model))
+        return refine(model, sample, labels, from_labels, pseudo_row=True)
 
-    scalings = _scalings(centred, variance, weights, live, first.traits.shares_units)
-    models, objectives = jax.lax.map(trial, (scalings, jax.random.split(centre_key, len(scalings))))
-    scores = jnp.nan_to_num(objectives / sample.total_weight, nan=-jnp.inf)
-    model = cover(take(models, jnp.argmax(scores >= jnp.max(scores) - _TIE)))
+    if method == "mixed":
+        model, _ = trial((jnp.asarray(MIXED)[turn % len(MIXED)], centre_key))
+    else:
+        kinds = jnp.arange(len(scalings), dtype=jnp.int32)
+        models, objectives = jax.lax.map(trial, (kinds, jax.random.split(centre_key, len(kinds))))
+        scores = jnp.nan_to_num(objectives / sample.total_weight, nan=-jnp.inf)
+        # Rescaling can give many stray rows a component each, which scores well only at first.
+        scarce = jax.vmap(lambda own: jnp.sum(are_scarce(own, sample), dtype=jnp.int32))(models)
+        scores = jnp.where(
+            scarce > jnp.min(scarce) + 1 + jnp.sum(live, dtype=jnp.int32) // 20, -jnp.inf, scores
+        )
+        model = take(models, jnp.argmax(scores >= jnp.max(scores) - _TIE))
     if rows.labels is None:
-        return model
-    return _refine(model, rows, rows.labels, np.ones(2, bool))[0]
+        return cover(model)
+    return refine(cover(model), rows, rows.labels, np.ones(2, bool))[0]
 
 
 def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
@@ -94,15 +144,6 @@ def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
     share = jnp.full_like(model.weights, 0.5 / len(sample))
     parts = zip(model.groups, template.groups, split(share, model.groups), strict=True)
     return rebuilt(model, model.weights, [constraints.for_unseen_rows(*own) for own in parts])
-
-
-def _scalings(centred: Array, variance: Array, weights: Array, live: Array, alike: bool) -> Array:
-    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
-    if alike or len(variance) == 1:
-        return jnp.full_like(deviation, jnp.sqrt(jnp.mean(deviation**2)))[None]
-    # The overall deviation shrinks exactly those columns in which clusters lie far apart.
-    residual = kmeans.residual_deviation(centred / deviation[:, None], weights, live)
-    return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1)])
 
 
 def _around(template: Mixture, sample: Rows, centres: Points) -> Mixture:
@@ -129,7 +170,7 @@ def _label_means(template: Mixture, rows: Rows, centre: Array) -> Points:
     return total / count[:, None]
 
 
-def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
+def sample_of(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     """All the rows if they are few; else one from each of `most` strata of equal weight."""
     if len(rows) <= buckets.edge(most):
         rows = rows.thinned(len(rows))
@@ -147,15 +188,14 @@ def _sample(rows: Rows, most: int, key: PRNGKeyArray) -> Rows:
     return rows.gathered(index).edited(weights=None).recounted()
 
 
-def _refine(
-    model: Mixture, rows: Rows, given: Any, use_given: np.ndarray, pseudo_row: bool = False
+def refine(
+    model: Mixture, rows: Rows, given: Any, use_given: ArrayLike, pseudo_row: bool = False
 ) -> tuple[Mixture, Array]:
     """One EM round for each entry of `use_given`, on the `given` assignments where it holds.
 
     Those are labels, or rows of responsibilities, which then serve in every round.
     """
     shares = given if given.ndim == 2 else None
-    # A few short passes gain less from a second kernel than it takes to compile.
     is_brief = not buckets.is_large(len(rows), count_parameters(model))
 
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
@@ -164,7 +204,7 @@ def _refine(
             own = rows.edited(labels=jnp.where(from_given, given, -1))
             if rows.labels is not None:
                 own = rows.edited(labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
-        seen, _ = full_pass(model, own, given=shares, careful=is_brief)
+        seen, _ = full_pass(model, own, given=shares, is_brief=is_brief)
         statistics = seen.statistics
         if pseudo_row:
             live = split(model.weights > 0, model.groups)

@@ -37,6 +37,8 @@ from blockem_jax.programs.staging import (
 )
 from blockem_jax.solvers.base import Flag
 
+_FIRST_TURN = np.int32(0)
+
 
 @under_any_mesh
 def init(
@@ -59,8 +61,8 @@ def init(
     `family` is a class, `Family.using(...)`, an instance to refine, or a dictionary of those for a
     `Product`. A list of families goes with a list of how many components each gets.
 
-    - `method="kmeans"`: greedy k-means++ and a few Lloyd steps on a bounded sample, whatever the
-      units of the columns.
+    - `method="kmeans"`: greedy k-means++ and a few Lloyd steps on a bounded sample, with the
+      columns as they are and in two scalings. The likeliest result is kept.
     - `method="random"`: broad components at rows drawn at random.
     - `labels` (one integer a row, or -1) or `responsibilities` (rows by components): the M-step on
       those.
@@ -97,6 +99,7 @@ class Starter(NamedTuple):
         n_components: int | Sequence[int] | None,
         keep: bool,
         leeway: Leeway,
+        n_fits: int = 1,
         /,
         method: str = "kmeans",
         responsibilities: Numbers | None = None,
@@ -111,7 +114,7 @@ class Starter(NamedTuple):
         chunk = chunk._replace(data=collected(chunk.data))
         template = _template(family, chunk.data, n_components, weight_prior, options)
         leeway = leeway if responsibilities is None else Leeway.NONE
-        rows, form = read_shaped(template, chunk, leeway, keep=keep)
+        rows, form = read_shaped(template, chunk, leeway, keep=keep, n_fits=n_fits)
         if (n_rows := rows.source.n_given) < (size := template.n_components):
             raise ValueError(
                 f"x has {n_rows} rows, fewer than n_components, {size}. "
@@ -132,17 +135,25 @@ class Starter(NamedTuple):
             form=dataclasses.replace(form, size=size, width=width),
         )
 
-    def start(self, keys: PRNGKeyArray) -> Mixture:
+    def start(self, keys: PRNGKeyArray, turns: Any = _FIRST_TURN) -> Mixture:
         """The start for a key, or for each of a row of them, in its working form."""
-        rows = self.rows.bare()
-        if not rows.source.is_resident:  # a stream's sample stands for all of it
-            rows = rows.on(InMemory(rows.source.held, rows.dtype)).recounted()
+        rows = resident(self.rows)
         template, is_sample = self.form.working(self.template), len(rows) < len(self.rows)
         given = self.responsibilities
-        model, sound = in_stages(_start, template, rows, given, keys, self.method, is_sample)
+        model, sound = in_stages(_start, template, rows, given, keys, turns, self.method, is_sample)
         if not keys.ndim and not is_traced(sound) and not sound:
             refuse_model(self.form.restored(model))
         return model
+
+
+def resident(rows: Rows) -> Rows:
+    """For a search, which a stream's sample must serve."""
+    rows = rows.bare()
+    return (
+        rows
+        if rows.source.is_resident
+        else rows.on(InMemory(rows.source.held, rows.dtype)).recounted()
+    )
 
 
 def _template(
@@ -178,6 +189,7 @@ def _start(
     rows: Rows,
     given: Array | None,
     keys: Array,
+    turns: Array,
     method: str,
     is_sample: bool,
     branches: int,
@@ -191,11 +203,12 @@ def _start(
         found = found + (given - jax.lax.stop_gradient(given))
         return jnp.where(rows.valid, found, jnp.nan)
 
-    def start(key: PRNGKeyArray) -> tuple[Mixture, Flag]:
-        model = search(fixed, rows, given, method, key)
+    def start(key: PRNGKeyArray, turn: Array) -> tuple[Mixture, Flag]:
+        model = search(fixed, rows, given, method, key, turn)
         model = covering_more(model, fixed, rows) if is_sample else model
         model = jax.tree.map(linked, model, template)
         return model, is_sound(model)
 
-    each = jax.vmap(start) if keys.ndim else start
-    return rows.source.everywhere(with_only(branches, lambda: each(keys)))
+    if keys.ndim:  # JAX cannot keep a stage's notes under `vmap`
+        return rows.source.everywhere((jax.vmap(start)(keys, turns), jnp.int32(0)))
+    return rows.source.everywhere(with_only(branches, lambda: start(keys, turns)))

@@ -76,7 +76,7 @@ class Trend(NamedTuple):
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
-            dormant=list(map(_next_to_zero, path.origin)),
+            dormant=[_next_to_zero(leaf) & (leaf != 0) for leaf in path.origin],  # 0 cannot grow
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from blockem_jax.data.disk import FilePath
 from blockem_jax.data.options import as_real
 from blockem_jax.data.preparation.schema import Leeway
+from blockem_jax.families.grids import without_grids
 from blockem_jax.fitting.host import Journal, Progress
 from blockem_jax.fitting.task import Task
 from blockem_jax.io import files, identities, layout, version_1
@@ -29,9 +30,13 @@ class Checkpoint(Journal):
         self.path, self.seconds = Path(path), as_real(seconds, "seconds")
 
     def leeway(self) -> Leeway:
-        if not self.path.exists():
-            return Leeway.ALL
-        return Leeway(files.read(self.path)[0].get("leeway", 0))
+        saved = files.read(self.path)[0] if self.path.exists() else None
+        self._has_grids = saved is None or saved.get("grids", False)
+        return Leeway.ALL if saved is None else Leeway(saved.get("leeway", 0))
+
+    def adapted(self, task: Task) -> Task:
+        """A fit that began without the floors of grids may be under them by now."""
+        return task if self._has_grids else without_grids(task)
 
     def resume(self, task: Task, fresh: Progress) -> Progress:
         if not all(
@@ -100,6 +105,7 @@ class Checkpoint(Journal):
         arrays: layout.Arrays = {}
         contents = {
             "value": layout.encode(self._form.restored(run.state.model), arrays),
+            "grids": self._has_grids,
             "leeway": self._form.leeway.value,
             "state": layout.leaves_of((run, history), arrays),
             "identity": {name: layout.encode(own, arrays) for name, own in self._identity.items()},

@@ -156,5 +156,8 @@ def decode(entry: Any, arrays: Arrays, like: PyTree) -> Any:
     if issubclass(kind, tuple):
         return kind(**fields)
     node = kind.__new__(kind)  # as pickle does: a constructor's arguments need not be the fields
-    vars(node).update({name: fields[name] for name in _field_names(kind) if name in fields})
+    # A field that is newer than the file has its default.
+    vars(node).update(
+        {name: fields.get(name, getattr(kind, name, None)) for name in _field_names(kind)}
+    )
     return node

@@ -1,7 +1,7 @@
 """The few sizes to which rows, components and restarts are padded, so that calls share programs.
 
 Padding is coarse where a round costs next to nothing, and fine where it does not. Work is counted
-as rows times the numbers in the model.
+as rows times the numbers in the model, times the fits that the call runs.
 """
 
 _FEWEST_ROWS = 256
@@ -42,7 +42,7 @@ def for_rows(n_rows: int, numbers: int) -> int:
 
 
 def for_components(size: int, n_rows: int, numbers_each: int) -> int:
-    widths = (rounded_up(max(size, _FEWEST_COMPONENTS)), rounded_up(size))
+    widths = (rounded_up(max(size, _FEWEST_COMPONENTS), 2), rounded_up(size, 2))
     return next((width for width in widths if is_small(n_rows, width * numbers_each)), size)
 
 

@@ -15,7 +15,6 @@ _CPU_SLICES = 8
 _FEWEST_CPU_PRODUCTS = 15
 # With a narrower operand a product waits for memory, and tensor cores only add to the traffic.
 _FEWEST_TENSOR_CORE_ROWS = 96
-_TENSOR_CORE_MULTIPLE = 8
 _THREE_PASSES = jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3
 
 
@@ -30,7 +29,7 @@ def linear_scores(
     """natural @ features."""
     if not _suits_tensor_cores(natural.shape, natural.dtype):
         return product("mn,nt->mt", natural, features)
-    return _on_tensor_cores("mn,nt->mt", _aligned(natural.T).T, _aligned(features))
+    return _on_tensor_cores("mn,nt->mt", natural, features)
 
 
 def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
@@ -46,27 +45,22 @@ def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Floa
 
 def _chunk_by_chunk(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
     """One long product would keep few of a GPU's cores busy, and its running sums would stall."""
-    multiply, wanted, chunk = product, len(b), hardware.row_multiple()
-    if _suits_tensor_cores((len(a), len(b)), a.dtype):
-        multiply, b = _on_tensor_cores, _aligned(b)
+    multiply = _on_tensor_cores if _suits_tensor_cores((len(a), len(b)), a.dtype) else product
+    chunk = hardware.row_multiple()
     n_chunks, left_over = divmod(a.shape[1], chunk)
     if n_chunks < 2:
-        return multiply("mt,nt->mn", a, b)[:, :wanted]
+        return multiply("mt,nt->mn", a, b)
     whole = n_chunks * chunk
     chunks = (side[:, :whole].reshape(len(side), n_chunks, chunk) for side in (a, b))
     total = jnp.sum(multiply("mct,nct->cmn", *chunks), axis=0)
     if left_over:
         total += product("mt,nt->mn", a[:, whole:], b[:, whole:])
-    return total[:, :wanted]
+    return total
 
 
 def _suits_tensor_cores(sizes: tuple[int, ...], dtype: jnp.dtype) -> bool:
     is_large = min(sizes) >= _FEWEST_TENSOR_CORE_ROWS
     return is_large and dtype == jnp.float32 and hardware.has_tensor_float()
-
-
-def _aligned(rows: Float[Array, "n m"]) -> Float[Array, "aligned m"]:
-    return jnp.pad(rows, ((0, -len(rows) % _TENSOR_CORE_MULTIPLE), (0, 0)))
 
 
 def _on_tensor_cores(subscripts: str, a: Array, b: Array) -> Array:
@@ -105,7 +99,7 @@ def add_by_key(
         return sums + jnp.where(joins[:, None], sums[earlier], 0), None
 
     spans = 2 ** jnp.arange((len(keys) - 1).bit_length(), dtype=jnp.int32)
-    sums, _ = jax.lax.scan(doubled, values[order], spans, unroll=2)  # in pairs, nothing is copied
+    sums, _ = jax.lax.scan(doubled, values[order], spans)
     wanted = jnp.arange(n_keys, dtype=keys.dtype)
     last = jnp.searchsorted(keys, wanted, side="right", method="scan_unrolled") - 1
     return jnp.where((keys[last] == wanted)[:, None], sums[last], 0)

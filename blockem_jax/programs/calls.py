@@ -43,9 +43,9 @@ class Call(NamedTuple):
 
 
 def program(
-    function: Callable[..., Any], *static: str, repeats: str | None = None
+    function: Callable[..., Any], *static: str, repeats: str | int = 1
 ) -> Callable[..., Any]:
-    """`repeats` names an argument, a count or an array, whose size multiplies the work."""
+    """`repeats` multiplies the work. It may name a static count, or an array whose size it is."""
     nested = jax.jit(function, static_argnames=static)
     names = list(inspect.signature(function).parameters)
 
@@ -54,7 +54,7 @@ def program(
         if is_staging():
             return function(*arguments)
         named = dict(zip(names, arguments, strict=False))
-        times = named[repeats] if repeats else 1
+        times = named[repeats] if isinstance(repeats, str) else repeats
         fixed = tuple((name, named.pop(name)) for name in static)
         leaves, structure = jax.tree.flatten(named)
         # Only the outermost program may choose how it is compiled and run.
@@ -72,7 +72,7 @@ def program(
 
 
 def program_with_static(
-    *names: str, repeats: str | None = None
+    *names: str, repeats: str | int = 1
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: program(function, *names, repeats=repeats)
 

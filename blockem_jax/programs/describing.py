@@ -34,6 +34,10 @@ def is_direct(*trees: PyTree) -> bool:
     return not is_tracing() and _has_own_nodes(structure) and all(map(is_free, leaves))
 
 
+def is_own(tree: PyTree) -> bool:
+    return _has_own_nodes(jax.tree.structure(tree))
+
+
 def is_free(leaf: Any) -> bool:
     return not isinstance(leaf, jax.core.Tracer) and not getattr(leaf, "committed", False)
 

@@ -55,7 +55,7 @@ def rarely(branch: Branch, flag: Bool[Array, "..."], work: Callable[[], T], othe
 
 def with_only(branches: int, work: Callable[[], T]) -> tuple[T, Int[Array, ""]]:
     """`work()` traced with only these `branches`, and the others that it wanted."""
-    if branches == Branch.ALL:
+    if branches == Branch.ALL:  # within another stage, that one's notes still hold
         return work(), jnp.int32(0)
     notes = jax.new_ref(jnp.int32(0))
     token = _stage.set((branches, notes))

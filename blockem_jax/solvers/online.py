@@ -15,6 +15,7 @@ from blockem_jax.data.preparation.preparing import read_shaped, refuse_rounded_m
 from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
+from blockem_jax.families.grids import finest
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import all_finite, choose, put, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked
@@ -31,6 +32,7 @@ class OnlineState(eqx.Module):
     total_weight: Scalar
     total_statistics: Any
     circle: Circle
+    survey: Any  # of the latest chunk, with the finest grids of any
 
 
 class OnlineEM(eqx.Module):
@@ -87,11 +89,14 @@ class OnlineEM(eqx.Module):
 def _first_state(online: OnlineEM, model: LatentModel, rows: Rows) -> OnlineState:
     circle = Circle.empty(model, rows, online.window, averages_statistics(model, online.average))
     zero, none = jnp.zeros((), rows.dtype), jnp.int32(0)
-    return OnlineState(model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle)
+    return OnlineState(
+        model, zero + jnp.nan, none, none, zero, take(circle.statistics, 0), circle, rows.survey
+    )
 
 
 @program
 def _update(state: OnlineState, rows: Rows) -> OnlineState:
+    rows = replace(rows, survey=finest(rows.survey, state.survey))
     model, weight, window = state.model, rows.total_weight, len(state.circle.weight)
     seen, total = model.engine.expect(rows), state.total_weight + weight
     # A prior weighs against all the rows so far.
@@ -113,6 +118,7 @@ def _update(state: OnlineState, rows: Rows) -> OnlineState:
         total,
         statistics,
         circle,
+        rows.survey,
     )
     good = rows.valid & all_finite((after, seen.statistics))
     return choose(good, advanced, replace(state, skipped=state.skipped + 1))

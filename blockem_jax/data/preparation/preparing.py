@@ -1,5 +1,6 @@
 """From the user's data to checked rows, wherever they are kept."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
@@ -78,6 +79,7 @@ def read_shaped(
     mesh: Mesh | None = None,
     dtype: np.dtype | None = None,
     keep: bool = False,
+    n_fits: int = 1,
 ) -> tuple[Rows, Form]:
     """The one way in for data that is to be fitted, and the form that the model must take for it.
 
@@ -99,11 +101,12 @@ def read_shaped(
         reader = Reader(model, stream, "data", dtype)
         data = count_stream(reader)
         checking.refuse_rounded_columns(model, reader.origin.unrounded, data.dtype)
-        rows = measured(data, _survey(reader.model, data), _structure(model))
+        survey = _settled(_survey(reader.model, data), reader.origin.unrounded, data.dtype, False)
+        rows = measured(data, survey, _structure(model))
         return replace(rows, origin=reader.origin), Form.of(model)
     if isinstance(chunk.data, Stream):
         raise ValueError("A Stream is fed to one device. Give a mesh arrays instead.")
-    source, reading, form = placed(model, chunk, "data", leeway, mesh, dtype, keep)
+    source, reading, form = placed(model, chunk, "data", leeway, mesh, dtype, keep, n_fits)
     working = form.working(cast(model, source.dtype))
     facts, survey = _measure(working, source, reading.labels_hold)
     if not is_traced(facts.valid) and not facts.valid:
@@ -112,7 +115,21 @@ def read_shaped(
     checking.refuse_rounded_columns(model, unrounded, source.dtype)
     origin = replace(reading.origin, unrounded=sampled(unrounded) if keep else unrounded)
     data = replace(facts, source=source, origin=origin)
+    survey = _settled(survey, unrounded, source.dtype, Leeway.COLUMNS in form.leeway)
     return measured(data, survey, _structure(working)), form
+
+
+def _settled(survey: PyTree, unrounded: PyTree, dtype: np.dtype, can_shed: bool) -> PyTree:
+    """Lets the parts of a survey check what they found, now that the host can see it."""
+
+    def can_settle(part: object) -> bool:
+        return hasattr(type(part), "settled")
+
+    def settled(part: Any) -> Any:
+        return part.settled(is_blurred, can_shed) if can_settle(part) else part
+
+    is_blurred = functools.cache(lambda: rounding.blurs_into_few(unrounded, dtype))
+    return survey if is_traced(survey) else jax.tree.map(settled, survey, is_leaf=can_settle)
 
 
 def as_read(source: Source, reading: Reading) -> Source:
@@ -128,6 +145,7 @@ def placed(
     mesh: Mesh | None = None,
     dtype: np.dtype | None = None,
     keep: bool = False,
+    n_fits: int = 1,
 ) -> tuple[Source, Reading, Form]:
     """Unchecked rows on their devices."""
     if isinstance(rows := chunk.data, Rows):
@@ -152,7 +170,7 @@ def placed(
     if mesh is not None:
         return Sharded.spread(batch, dtype, Split.over(mesh)), reading, Form.of(model)
     if leeway and is_direct(model, batch):
-        source, form = shaped(model, batch, dtype, leeway)
+        source, form = shaped(model, batch, dtype, leeway, n_fits)
         return source, reading, form
     return InMemory(jax.tree.map(arrays.on_device, batch), dtype), reading, Form.of(model)
 

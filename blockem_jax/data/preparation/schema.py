@@ -94,8 +94,8 @@ class Schema(Generic[M]):
         """Anything to measure once for a fit; it comes back as `rows.survey`."""
         return None
 
-    def form(self, n_rows: int, leeway: Leeway) -> Form:
-        """The form in which to fit or score that many rows in a direct call."""
+    def form(self, n_rows: int, leeway: Leeway, n_fits: int) -> Form:
+        """The form in which to score that many rows, or fit them `n_fits` times, directly."""
         return Form.of(self.model, leeway)
 
     @property

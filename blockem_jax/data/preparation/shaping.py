@@ -26,16 +26,18 @@ def can_reshape_data(data: object) -> bool:
     return not is_placed and all(map(is_free, jax.tree.leaves(data)))
 
 
-def shaped(model: Model, batch: Batch, dtype: np.dtype, leeway: Leeway) -> tuple[Source, Form]:
+def shaped(
+    model: Model, batch: Batch, dtype: np.dtype, leeway: Leeway, n_fits: int
+) -> tuple[Source, Form]:
     """The rows as programs get them, and the form to give the model."""
     n_rows, leaves = count_rows(batch), jax.tree.leaves(batch)
-    form, n_bytes = model.schema.form(n_rows, leeway), sum(a.nbytes for a in leaves)
+    form, n_bytes = model.schema.form(n_rows, leeway, n_fits), sum(a.nbytes for a in leaves)
     batch = batch._replace(values=form.values(batch.values))
     is_far = not hardware.on_cpu() and any(isinstance(leaf, jax.Array) for leaf in leaves)
     is_costly = n_bytes > _MOST_PADDED_BYTES or (is_far and buckets.is_large(n_rows, form.numbers))
     source = InMemory(batch, dtype)
     if Leeway.ROWS in leeway and not is_costly:
-        source = Padded.of(batch, dtype, buckets.for_rows(n_rows, form.numbers))
+        source = Padded.of(batch, dtype, buckets.for_rows(n_rows, form.numbers * n_fits))
         if n_bytes < _FEWEST_PLACED_BYTES and hardware.on_cpu():
             return source, form
     return replace(source, held=arrays.all_on_device(source.held)), form

@@ -112,6 +112,9 @@ class Multinomial(OnSimplex):
         total = jnp.sum(values, axis=1, keepdims=True)
         return jnp.where(total > 0, safe_divide(values, total), jnp.nan)
 
+    def information(self, values: Array) -> Float[Array, " rows"]:
+        return jnp.maximum(jnp.nansum(values, axis=1), 1)
+
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
         if self.trials is None:
             raise TypeError("Sampling needs each row's total. Give Multinomial trials=.")

@@ -14,8 +14,9 @@ from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults
 from blockem_jax.data.rows import Data, Rows
 from blockem_jax.families.base import Evidence, Gain, Traits, ones_for
-from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive
+from blockem_jax.families.builtin import TableFamily, can_be_squared, not_positive, worth_telling
 from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.grids import Grid
 from blockem_jax.families.kernel import ByColumn, PerComponent
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey, overall_moments
@@ -112,7 +113,9 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(ascends=self.ridge is None)
+        return super().traits._replace(
+            ascends=self.ridge is None, options=("min_variance", "ridge")
+        )
 
     @property
     def ties(self) -> tuple[str, ...]:
@@ -126,10 +129,21 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
         return jnp.broadcast_to(survey.variance_floor(farthest[None]), mean.shape)
 
     def _floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
-        return self._at_least_minimum(self._resolution(mean, survey))
+        return self._at_least_minimum(self._resolution(mean, survey), survey)
 
-    def _at_least_minimum(self, floor: ByColumn) -> ByColumn:
-        return floor if self.min_variance is None else jnp.maximum(floor, self.min_variance)
+    def _grid(self, survey: Survey) -> Grid:
+        """A floor or a ridge of the user's takes the place of the grid's."""
+        return survey.grid if self.min_variance is None and self.ridge is None else Grid(None)
+
+    def _minimum(self, survey: Survey) -> ByColumn | None:
+        variance = self._grid(survey).variance
+        return (
+            self.min_variance if variance is None else jnp.broadcast_to(variance, self.mean.shape)
+        )
+
+    def _at_least_minimum(self, floor: ByColumn, survey: Survey) -> ByColumn:
+        minimum = self._minimum(survey)
+        return floor if minimum is None else jnp.maximum(floor, minimum[: len(floor)])
 
     def _is_separable(self) -> Bool[Array, " dim"]:
         """Which columns are independent of the others in every component."""
@@ -186,12 +200,24 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
         return np.broadcast_to(spread.reshape(len(spread), -1), self.mean.shape)
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
-        whole = take(merge_stacked(evidence.statistics), None)
+        survey, moments = evidence.survey, self._target(evidence).moments
+        whole, grid = take(merge_stacked(evidence.statistics), None), self._grid(survey)
         unconstrained = replace(self, min_variance=None)
-        own = self._count_floored(self._target(evidence).moments, evidence.survey)
+        own = self._count_floored(moments, survey)
+        shared = unconstrained._count_floored(whole, replace(survey, grid=grid))
+        if grid.variance is not None:
+            own = worth_telling(own, self._on_grid(moments, survey), self, evidence)
+            shared -= self._on_grid(whole, survey)
         if self.spread_name in (self.frozen or {}):
             own = jnp.where((self.frozen or {})[self.spread_name] > 0, 0, own)
-        return own, unconstrained._count_floored(whole, evidence.survey)[0]
+        return own, shared[0]
+
+    def _on_grid(self, moments: Moments, survey: Any) -> Int[Array, " components"]:
+        """How many columns are narrower than their grid. Among such, constant ones count too."""
+        grid = survey.grid
+        low = moments.column_scatter < grid.variance * moments.count[:, None]
+        low |= (survey.constant & jnp.any(grid.variance > 0))[None]
+        return jnp.sum(low, axis=1, dtype=jnp.int32)
 
     @classmethod
     def template(cls, data: object, size: int, **options: Any) -> Self:

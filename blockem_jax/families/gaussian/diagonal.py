@@ -201,7 +201,10 @@ class SphericalGaussian(_AxisAligned):
         # A constant column is fitted exactly, so its resolution need not hold the others up.
         idle = (survey.constant & ~jnp.all(survey.constant))[None]
         floor = jnp.where(idle, 0, self._resolution(mean, survey))
-        return floor if self.min_variance is None else jnp.maximum(floor, self.min_variance)
+        return self._at_least_minimum(floor, survey)
+
+    def _on_grid(self, moments: Moments, survey: Any) -> Int[Array, " components"]:
+        return jnp.zeros(len(moments.count), jnp.int32)  # one variance is held in all columns
 
     def project(self, survey: Survey) -> Self:
         _, floor = self._tie(self.column_variance, self._floor(self.mean, survey))

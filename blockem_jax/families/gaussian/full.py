@@ -169,17 +169,17 @@ class Gaussian(AbstractGaussian):
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 
     def _column_floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
-        """A column that `min_variance` holds up needs no other floor, and keeps its covariances."""
-        floor = self._resolution(mean, survey)
-        if self.min_variance is None:
-            return floor
-        return jnp.where(self.min_variance > floor, -jnp.inf, floor)
+        """A column that a minimum holds up needs no other floor, and keeps its covariances."""
+        floor, minimum = self._resolution(mean, survey), self._minimum(survey)
+        return floor if minimum is None else jnp.where(minimum > floor, -jnp.inf, floor)
 
-    def _respecting_minimum(self, covariance: Matrices) -> Matrices:
-        minimum = self.min_variance
-        if minimum is None:
+    def _respecting_minimum(self, covariance: Matrices, survey: Survey) -> Matrices:
+        if (minimum := self._minimum(survey)) is None:
             return covariance
-        below = ~linalg.is_positive_definite(covariance - linalg.diagonal_matrix(minimum))
+        # Columns that have no minimum may be flat: that is mended later, and in another way.
+        slack = 2 * floors.least_eigenvalue(covariance) * linalg.diagonal(covariance)
+        least = linalg.diagonal_matrix(jnp.where(minimum > 0, minimum, -slack))
+        below = ~linalg.is_positive_definite(covariance - least) & jnp.any(minimum > 0, axis=1)
         return when(below, lambda: floors.raise_to(covariance, minimum), covariance)
 
     def project(self, survey: Survey) -> Self:
@@ -187,13 +187,13 @@ class Gaussian(AbstractGaussian):
         varying = linalg.outer((~survey.constant).astype(mean.dtype))[None]
         covariance = linalg.symmetrise(self.covariance) * varying
         covariance = floors.floor_columns(covariance, self._resolution(mean, survey))
-        return replace(self, mean=mean, covariance=self._respecting_minimum(covariance))
+        return replace(self, mean=mean, covariance=self._respecting_minimum(covariance, survey))
 
     def _maximise(self, target: Target, evidence: Evidence) -> Self:
         moments, old = target.moments, self.covariance
         floor = self._column_floor(moments.mean, evidence.survey)
         covariance = floors.floor_columns(moments.covariance, floor, old)
-        covariance = self._respecting_minimum(covariance)
+        covariance = self._respecting_minimum(covariance, evidence.survey)
         grain = floors.grain(covariance, floor)
 
         def filled() -> Matrices:
@@ -226,7 +226,7 @@ class Gaussian(AbstractGaussian):
         covariance = linalg.symmetrise(self.covariance + step + linalg.matmul(bend.mT, bend) / 2)
         mean = self.mean + change.mean * free
         floor = self._resolution(mean, survey)
-        covariance = self._respecting_minimum(floors.floor_columns(covariance, floor))
+        covariance = self._respecting_minimum(floors.floor_columns(covariance, floor), survey)
         flat = floors.is_flat(covariance, floors.grain(covariance, floor))
         return choose(flat, self, replace(self, mean=mean, covariance=covariance))
 
@@ -234,7 +234,7 @@ class Gaussian(AbstractGaussian):
         floor = self._resolution(moments.mean, survey)
         low = linalg.diagonal(moments.covariance) <= floor
         covariance = floors.floor_columns(moments.covariance, floor)
-        least = self._at_least_minimum(floors.grain(covariance, floor))
+        least = self._at_least_minimum(floors.grain(covariance, floor), survey)
         flat = floors.count_flat(covariance, jnp.where(low, 0, least))
         return jnp.sum(low, axis=1, dtype=jnp.int32) + flat
 

@@ -59,11 +59,11 @@ class Compact(Widened):
     packing: Packing | None
 
     @classmethod
-    def suiting(cls, model: Any, n_rows: int, leeway: Leeway) -> "Compact":
+    def suiting(cls, model: Any, n_rows: int, leeway: Leeway, n_fits: int) -> "Compact":
         (family,), size = model.groups, model.n_components
         each, width = count_parameters(model) // size, size
         if Leeway.COMPONENTS in leeway and can_widen(model):
-            width = buckets.for_components(size, n_rows, each)
+            width = buckets.for_components(size, n_rows, each * n_fits)
         packing = Packing.of(family) if isinstance(family, Product) else None
         return cls(width * each, size, width, family.columns, packing, leeway=leeway)
 

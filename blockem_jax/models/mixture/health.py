@@ -5,9 +5,12 @@ import numpy as np
 from jaxtyping import Array, Int, PyTree
 
 from blockem_jax.data.fingerprints import row_hashes
+from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.families import protocols
+from blockem_jax.families.base import SPARE_ROWS, Mask
 from blockem_jax.models.base import Health
+from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import when
@@ -16,9 +19,6 @@ from blockem_jax.programs.staging import (
     in_stages,
     with_only,
 )
-
-# A handful is this many distinct rows beyond the fewest that determine a component.
-_SPARE_ROWS = 3
 
 
 def diagnose(update: Update) -> Health:
@@ -47,7 +47,7 @@ def _on_a_handful(update: Update, suspect: Array) -> Array:
     """Whether any `suspect` component rests on a handful of distinct rows."""
     groups = update.model.groups
     sizes = [group.n_components for group in groups]
-    handful = np.repeat([group.traits.least_rows + _SPARE_ROWS for group in groups], sizes)
+    handful = np.repeat([group.traits.least_rows + SPARE_ROWS for group in groups], sizes)
     buckets = 16 * int(handful.max())
     kernels = careful_kernels(update.model)
 
@@ -58,3 +58,11 @@ def _on_a_handful(update: Update, suspect: Array) -> Array:
 
     occupied = fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
     return jnp.any(suspect & (jnp.sum(occupied, 1, jnp.int32) <= handful.astype(np.int32)))
+
+
+def are_scarce(model: MixtureParameters, rows: Rows) -> Mask:
+    """Components on so few rows that their likelihood says more of chance than of the data."""
+    sizes = [group.n_components for group in model.groups]
+    fewest = np.repeat([2 * group.traits.least_rows + SPARE_ROWS for group in model.groups], sizes)
+    counts = model.weights * rows.total_weight / rows.lightest
+    return (model.weights > 0) & (counts < fewest.astype(rows.dtype))

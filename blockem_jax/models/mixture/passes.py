@@ -41,10 +41,16 @@ def careful_kernels(model: MixtureParameters) -> list[Kernel]:
     return list(map(protocols.kernel, model.groups, logs))
 
 
-def with_kernels(model: MixtureParameters, rows: Rows, run: Callable[[list[Kernel]], T]) -> T:
-    """`run` on the fastest kernels that are accurate for the components of positive weight."""
+def with_kernels(
+    model: MixtureParameters, rows: Rows, run: Callable[[list[Kernel]], T], is_brief: bool = False
+) -> T:
+    """`run` on the fastest kernels that are accurate for the components of positive weight.
+
+    Work that `is_brief` gains less from a second kernel than that takes to compile.
+    """
     weights, kernels = split(model.weights, model.groups), []
-    if rows.total_rows > _MOST_CAREFUL_ROWS:
+    is_brief |= rows.total_rows <= _MOST_CAREFUL_ROWS
+    if not is_brief or any(group.traits.careful_is_slow for group in model.groups):
         kernels = fast_kernels(list(map(safe_log, weights)), model.groups, rows.survey)
     if not kernels:
         return run(careful_kernels(model))
@@ -129,12 +135,11 @@ def full_pass(
     rows: Rows,
     keep_normaliser: bool = False,
     given: Float[Array, "rows components"] | None = None,
-    careful: bool = False,
+    is_brief: bool = False,
 ) -> tuple[Expectation, Float[Array, " rows"] | None]:
     """One pass over the rows, and each row's log normaliser if asked for.
 
-    Responsibilities that are `given` replace the model's own. If `careful`, no fast kernel is
-    compiled.
+    Responsibilities that are `given` replace the model's own. See `with_kernels` for `is_brief`.
     """
     groups = model.groups
 
@@ -155,4 +160,4 @@ def full_pass(
         rounding = pass_rounding(model, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 
-    return run(careful_kernels(model)) if careful else with_kernels(model, rows, run)
+    return with_kernels(model, rows, run, is_brief)

@@ -43,10 +43,10 @@ class MixtureSchema(Schema[MixtureParameters]):
     def survey(self, rows: Data | None) -> tuple[PyTree, ...]:
         return tuple(protocols.survey(group, rows) for group in self.model.groups)
 
-    def form(self, n_rows: int, leeway: Leeway) -> Form:
+    def form(self, n_rows: int, leeway: Leeway, n_fits: int) -> Form:
         if len(self.model.groups) > 1 or Leeway.COLUMNS not in leeway:
-            return super().form(n_rows, leeway)
-        return Compact.suiting(self.model, n_rows, leeway)
+            return super().form(n_rows, leeway, n_fits)
+        return Compact.suiting(self.model, n_rows, leeway, n_fits)
 
     @property
     def n_labels(self) -> int:

@@ -1,0 +1,1 @@
+"""Moves between optima: split a few components, and drop as many of the least useful."""
