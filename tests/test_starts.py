@@ -84,7 +84,9 @@ def test_restarts_differ_from_each_other_and_repeat_exactly():
     )(KEYS)
     assert len(set(results.objective.tolist())) == 16
     first, second = (
-        bem.fit_restarts(bem.DiagonalGaussian, x, 5, n_restarts=16, key=KEY, **options)
+        bem.fit_restarts(
+            bem.DiagonalGaussian, x, 5, n_restarts=16, key=KEY, method="kmeans", **options
+        )
         for _ in range(2)
     )
     assert_close(first.model, second.model, 0)

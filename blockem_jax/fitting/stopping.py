@@ -76,7 +76,7 @@ class Trend(NamedTuple):
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
-            dormant=[_next_to_zero(leaf) & (leaf != 0) for leaf in path.origin],  # 0 cannot grow
+            dormant=list(map(_next_to_zero, path.origin)),
         )
 
 
@@ -89,8 +89,11 @@ def _next_to_zero(leaf: Array) -> Array:
 
 
 def _still_dormant(dormant: Array, leaf: Array) -> Array:
-    """While a weight that started next to 0 catches up, its rivals can sink as low."""
-    return dormant | (jnp.any(dormant) & _next_to_zero(leaf))
+    """While a weight that started next to 0 catches up, its rivals can sink as low.
+
+    One that stays exactly 0, as padding does, has no rivals.
+    """
+    return dormant | (jnp.any(dormant & (leaf != 0)) & _next_to_zero(leaf))
 
 
 def _walk(
