@@ -24,6 +24,7 @@ def rounds_to(result, objective):
 
 
 @accelerated
+@pytest.mark.slow
 def test_reaches_a_fixed_point_of_em_in_far_fewer_rounds(solver):
     start, x = slow_problem()
     em, result = bem.fit(start, x, bem.EM()), bem.fit(start, x, solver)

@@ -39,6 +39,7 @@ def test_a_sweep_finds_k_and_the_family_with_one_compilation_for_each_family():
     assert repr(found).splitlines()[1 + found.best_row].startswith("*")
 
 
+@pytest.mark.slow
 def test_ratings_give_a_result_for_every_k_and_no_spike_wins():
     x = np.random.default_rng(0).integers(1, 6, 60)
     found = bem.sweep(bem.DiagonalGaussian, x, range(1, 11), n_restarts=4)
@@ -68,6 +69,7 @@ def test_bootstrap_errors_match_the_textbook_ones_for_clusters_that_lie_apart():
         np.testing.assert_allclose(error, (0.25 * 0.75 / n_rows) ** 0.5, rtol=0.12)
 
 
+@pytest.mark.slow
 def test_the_kind_of_the_weights_sets_the_rows_in_a_criterion():
     x, counts = clusters([0, 6], 60)[0], 1 + np.arange(60) % 4
     shares = counts / counts.sum()

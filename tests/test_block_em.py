@@ -77,6 +77,7 @@ def test_reaches_ems_limit_with_less_work():
 
 
 @pytest.mark.parametrize("fraction", [0.125, 0.25, 0.5])
+@pytest.mark.slow
 def test_work_follows_the_budget(fraction):
     schedule = Schedule(schedule_wave_rounds=2, full_refresh_interval=None)
     receipt = run(bem.BlockEM(fraction, schedule=schedule), 21).history.receipt

@@ -53,6 +53,7 @@ def test_a_product_scores_as_scipy_does(table):
     [None, slow(bem.BlockEM(0.5)), slow(bem.WindowEM())],
     ids=["default", "BlockEM", "WindowEM"],
 )
+@pytest.mark.slow
 def test_every_solver_fits_a_mixed_table_with_a_rare_category(table, start, solver):
     result = bem.fit(start, table, solver)
     assert result.status == bem.Status.CONVERGED
@@ -131,6 +132,7 @@ def test_mixtures_as_components_follow_the_flat_mixture(solver):
     assert result.model.n_parameters == flat.model.n_parameters == 11
 
 
+@pytest.mark.slow
 def test_a_single_mixture_beside_a_family_is_sampled_and_fitted():
     inner = mixture(bem.DiagonalGaussian, [0, 5], weights=[0.25, 0.75])
     truth = bem.Mixture([0.8, 0.2], (inner, bem.DiagonalGaussian([[12.0]], [[1.0]])))

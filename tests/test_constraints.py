@@ -64,6 +64,7 @@ def test_a_tied_step_pools_the_scatter_even_past_an_empty_component(family):
 
 
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
+@pytest.mark.slow
 def test_frozen_means_and_a_frozen_weight_stay_and_the_rest_is_fitted_about_them(solver):
     x, _ = clusters([0, 5, 12], 900)
     start = mixture(bem.DiagonalGaussian, [1, 4, 11], weights=[0.2, 0.5, 0.3])
@@ -82,6 +83,7 @@ def test_frozen_means_and_a_frozen_weight_stay_and_the_rest_is_fitted_about_them
     assert model.n_parameters == 5
 
 
+@pytest.mark.slow
 def test_freezing_within_a_product_leaves_conditional_maximisers():
     rng = np.random.default_rng(0)
     a, b, x = rng.gamma(3, 0.5, 500), rng.gamma(3, 0.5, 500), rng.normal(2, 1, 500)

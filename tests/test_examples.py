@@ -151,6 +151,7 @@ def emissions_and_rows(name):
         *map(slow, [*sorted({*CASES} - {"Laplace", "Binomial"}), "Learned", "every part"]),
     ],
 )
+@pytest.mark.slow
 def test_a_chain_without_memory_steps_as_a_mixture_of_its_emissions(name):
     family, x = emissions_and_rows(name)
     chain, mixture = hidden_markov.undecided(family), bem.Mixture([0.5, 0.5], family)

@@ -96,6 +96,7 @@ def test_em_climbs_and_float32_follows_float64(name):
     assert_close(narrow.model, wide_model, 5e-3)
 
 
+@pytest.mark.slow
 def test_a_cell_outside_the_support_is_named(name):
     x = jax.tree.map(np.array, rows(name))
     jax.tree.leaves(x)[0][17, 1] = CASES[name].outside

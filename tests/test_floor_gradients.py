@@ -25,10 +25,10 @@ def summary(model, points):
 @pytest.mark.parametrize(
     ("family", "least", "options"),
     [
-        (bem.Gaussian, 1.0, {}),
-        (bem.Gaussian, 9.0, {}),
+        slow(bem.Gaussian, 1.0, {}),
+        slow(bem.Gaussian, 9.0, {}),
         slow(bem.Gaussian, 1.0, {"tied": True}),
-        slow(bem.DiagonalGaussian, 2.0, {}),
+        (bem.DiagonalGaussian, 2.0, {}),
         slow(bem.SphericalGaussian, 9.0, {}),
         slow(bem.StudentT, 1.0, {}),
     ],
@@ -43,6 +43,7 @@ def test_min_variance(x64, family, least, options):
     assert_matches_differences(score, {"x": ROWS, "least": np.float64(least)})
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_column_that_is_the_sum_of_the_others(x64):
     def with_sum(x):

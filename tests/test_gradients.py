@@ -79,6 +79,7 @@ def test_float32_under_vmap_and_nan_away_from_a_fixed_point():
     assert np.isnan(slopes[1])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rounds():
     start, x = overlapping(bem.DiagonalGaussian, 600)
 

@@ -23,6 +23,7 @@ def test_one_poisson_count_of_100000():
     assert_close(result.model.posterior(x).sum(axis=1), np.ones(401), 1e-6)
 
 
+@pytest.mark.slow
 def test_bernoulli_columns_of_all_zeros_and_all_ones():
     labels = np.arange(400) % 2
     x = np.c_[RNG.random((400, 6)) < 0.02 + 0.96 * labels[:, None], 0 * labels, 0 * labels + 1]
@@ -47,6 +48,7 @@ def test_exact_copies_take_a_component_at_the_floor(family, spike):
     assert result.collapsed.tolist() == [lighter == 0, lighter == 1]
 
 
+@pytest.mark.slow
 def test_regression_far_from_the_origin_with_little_noise_and_redundant_predictors():
     x = RNG.normal(size=(600, 2))
     y = np.where(np.arange(600) % 2, 50 + 20 * x[:, 0], -30 * x[:, 1]) + RNG.normal(0, 0.01, 600)
@@ -85,6 +87,7 @@ def test_log_factorials_are_exact_to_rounding_on_both_sides_of_the_series(dtype,
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3, 13, 20, 53])
+@pytest.mark.slow
 def test_rounding_is_no_failure_when_a_heavy_row_draws_a_component_onto_a_line(seed):
     rng = np.random.default_rng(seed)
     x = np.float32(rng.normal(size=(60, 2)) @ [[1, 0.8], [0, 0.6]] + [500, 0])

@@ -38,6 +38,7 @@ def test_rows_of_weight_zero_affect_nothing():
     assert_close(bem.init(bem.Gaussian, far, 3, key=KEY, sample_weight=weights), without, 0.02)
 
 
+@pytest.mark.slow
 def test_repeating_the_data_does_not_change_the_rounds():
     start, x = overlapping(bem.DiagonalGaussian, 500)
     once, many = (bem.fit(start, rows, bem.EM()).rounds for rows in (x, np.tile(x, (200, 1))))

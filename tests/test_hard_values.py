@@ -85,6 +85,7 @@ def test_more_columns_than_a_component_has_rows():
 @pytest.mark.parametrize(
     "solver", [None, *map(support.slow, SOLVERS[1:])], ids=lambda s: type(s).__name__
 )
+@pytest.mark.slow
 def test_a_column_that_is_the_sum_of_two_others_changes_nothing(solver):
     x, _ = clusters([[0, 0], [3, 1]], ROWS)
     x[: ROWS // 2] *= np.float32(0.4)
@@ -119,6 +120,7 @@ def test_exact_copies_take_a_flagged_component(family, solver, value):
 
 @scale_free_families
 @pytest.mark.parametrize("constant", [0, 0.1, 1e6])
+@pytest.mark.slow
 def test_a_constant_column_changes_no_label(family, constant):
     x, _ = clusters([[0, 0], [3, 1]], ROWS)
     wanted = fit_from_scratch(family, x, 2).model.predict(x)

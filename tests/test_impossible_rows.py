@@ -72,6 +72,7 @@ def test_a_fit_names_the_impossible_row_of_its_data_or_its_validation():
     assert recorded.validation == -np.inf
 
 
+@pytest.mark.slow
 def test_a_sweep_names_the_held_out_row_that_no_size_allows():
     options = {"n_restarts": 1, "method": "random", "solver": bem.EM(), "validation": UNSEEN}
     with pytest.raises(ValueError, match=r"validation: Row 23 is impossible.*prior"):

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 import blockem_jax as bem
 from tests.family_cases import Gumbel, gumbel_rows
-from tests.support import assert_close
+from tests.support import assert_close, slow
 
 X = gumbel_rows()
 ADAM = optax.adam(0.05)
@@ -32,7 +32,7 @@ def maximum():
 
 @pytest.mark.parametrize(
     ("solver", "optimiser"),
-    [(None, None), (None, ADAM), (bem.BlockEM(0.5), None), (bem.WindowEM(3, 3), None)],
+    [(None, None), (None, ADAM), slow(bem.BlockEM(0.5), None), slow(bem.WindowEM(3, 3), None)],
     ids=["L-BFGS", "Adam", "BlockEM", "WindowEM"],
 )
 def test_a_module_with_a_log_prob_reaches_the_maximum(maximum, solver, optimiser):

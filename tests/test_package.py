@@ -118,8 +118,9 @@ FILES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
+LONG_PAGES = ("analysis", "coming-from", "scale", "transforms")
 PAGES = [
-    slow(page) if page.suffix == ".ipynb" or page.stem == "analysis" else page
+    slow(page) if page.suffix == ".ipynb" or page.stem in LONG_PAGES else page
     for page in FILES
     if examples(page)
 ]

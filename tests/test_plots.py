@@ -17,6 +17,7 @@ def _close_figures():
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_objective_schedule_and_population():
     rounds = []
     result = bem.fit(START, X, bem.BlockEM(0.34), max_rounds=9, tol=None, callback=rounds.append)

@@ -114,6 +114,7 @@ def test_every_solver_climbs_the_log_posterior_and_leaves_padding_out(solver):
         assert np.all(np.diff(result.history.objective) > -2e-6)
 
 
+@pytest.mark.slow
 def test_a_tied_covariance_has_its_prior_once():
     x, _ = clusters([[0, 0], [9, 9]], 20)
     start = bem.init(bem.Gaussian, x, 2, key=KEY, tied=True, prior=NIW)

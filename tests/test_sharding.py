@@ -12,6 +12,7 @@ def test_four_devices():
     assert "passed" in finish(launch("tests.on_devices", "four_devices"))
 
 
+@pytest.mark.slow
 def test_calls_under_a_mesh():
     assert "passed" in finish(launch("tests.on_devices", "under_a_mesh"))
 

@@ -184,9 +184,9 @@ def test_packing_changes_no_fit_with_frozen_parts_validation_or_windows():
         assert_close(*((own.model, own.validation, own.details) for own in (packed, apart)), 1e-4)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize(
-    ("family", "most"), [(bem.Gaussian, 11_000), slow(bem.DiagonalGaussian, 8000)]
+    ("family", "most"),
+    [pytest.param(bem.Gaussian, 11_000, marks=pytest.mark.quick), slow(bem.DiagonalGaussian, 8000)],
 )
 def test_a_first_call_compiles_few_and_short_programs(lines, family, most):
     x, _ = clusters(3 * np.eye(4)[:3], 180)

@@ -7,7 +7,6 @@ import pytest
 import blockem_jax as bem
 from tests.support import assert_close, clusters, compilations, mixture, overlapping, textbook_em
 
-pytestmark = pytest.mark.quick
 ROUNDS = {"max_rounds": 5, "tol": None}
 
 
@@ -22,6 +21,7 @@ def collinear():
     return mixture(bem.Gaussian, [[1.0, 2.0], [8.0, 16.0]]), np.c_[x, 2 * x]
 
 
+@pytest.mark.quick
 def test_only_the_data_that_needs_the_second_kernel_compiles_it():
     jax.clear_caches()
     start, x = far_apart()

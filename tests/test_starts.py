@@ -76,6 +76,7 @@ def test_starts_find_groups_whatever_the_other_columns(family, centres, sd):
         assert len(set(guess)) == len(centres)
 
 
+@pytest.mark.slow
 def test_restarts_differ_from_each_other_and_repeat_exactly():
     x = np.random.default_rng(0).uniform(size=(400, 2))
     options = {"solver": bem.EM(), "max_rounds": 30, "tol": None}

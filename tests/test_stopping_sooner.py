@@ -62,6 +62,7 @@ def restarts(x=TRAIN, **options):
     )
 
 
+@pytest.mark.slow
 def test_restarts_are_chosen_by_validation_score():
     options = {"validation": HELD_OUT, "patience": None}
     every = each_restart(25, **options)

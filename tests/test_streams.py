@@ -170,6 +170,7 @@ def test_ctrl_c_while_the_program_takes_a_piece_returns_the_last_model(piece, mo
     assert_streams(rows)
 
 
+@pytest.mark.slow
 def test_weights_labels_and_a_family_that_rereads():
     rng = np.random.default_rng(0)
     x, weights, labels = X[:9000], rng.integers(3, size=9000), rng.choice([-1] * 99 + [0], 9000)
@@ -199,12 +200,14 @@ def test_a_sorted_file_gives_a_good_start_and_fit(kind, solver, tmp_path, maximu
     assert result.objective > maximum - 1e-4
 
 
+@pytest.mark.slow
 def test_a_short_window_on_a_sorted_stream_says_that_it_went_astray(maximum):
     result = failing_fit(START, ragged(SORTED), bem.WindowEM(30, 2), match="sorted")
     assert result.status == bem.Status.NOT_STATIONARY
     assert result.objective < maximum - 1e-3
 
 
+@pytest.mark.slow
 def test_an_endless_stream_is_read_on_and_on():
     seeds = itertools.count()
 
@@ -300,6 +303,7 @@ def test_online_updates_in_a_scan_are_an_epoch_of_window_em_and_skip_bad_chunks(
         online.update(state, holed[7])
 
 
+@pytest.mark.slow
 def test_a_stream_of_tables_sorted_by_category():
     table = pa.table({"x": SORTED[::100, 0], "kind": np.repeat(["c", "a", "b"], 200)})
     stream = bem.Stream(lambda: table.to_batches(90))
@@ -312,6 +316,7 @@ def test_a_stream_of_tables_sorted_by_category():
     )
 
 
+@pytest.mark.slow
 def test_float64_reaches_the_threads_that_read(x64):
     x = np.float64(X) + 1e-9
     streamed, wanted = (bem.fit(START, data, bem.EM(), **TEN).model for data in (ragged(x), x))

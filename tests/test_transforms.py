@@ -11,7 +11,7 @@ import pytest
 import blockem_jax as bem
 from blockem_jax import Status
 from tests import support
-from tests.support import KEY, assert_close, compilations, overlapping
+from tests.support import KEY, assert_close, compilations, overlapping, slow
 
 START, X = overlapping(bem.DiagonalGaussian)
 SOLVERS = [bem.EM(), bem.BlockEM(0.4), bem.WindowEM(6, 2), bem.Auto()]
@@ -24,7 +24,9 @@ def test_compilations_are_seen():
     assert names
 
 
-@every_solver
+@pytest.mark.parametrize(
+    "solver", [*map(slow, SOLVERS[:-1]), SOLVERS[-1]], ids=lambda s: type(s).__name__
+)
 def test_lanes_under_jit_and_vmap_match_the_host_and_fail_alone(solver):
     data = np.stack([X, overlapping(seed=1)[1], X])
     data[2, 5, 1] = np.nan
@@ -53,6 +55,7 @@ def test_a_fit_can_be_the_body_of_a_scan():
 
 
 @every_solver
+@pytest.mark.slow
 def test_a_scan_over_the_solvers_step_reproduces_fit(solver):
     state, _ = jax.lax.scan(lambda state, _: solver.step(state, X), solver.init(START, X), length=9)
     assert_close(state.model, bem.fit(START, X, solver, max_rounds=9, tol=None).model, 1e-5)
@@ -138,6 +141,7 @@ def test_working_memory_follows_the_tile():
     assert temporary_mib(lambda x: jax.grad(lambda m: m.log_prob(x).sum())(model), 10**6, 32) < 64
 
 
+@pytest.mark.slow
 def test_repeated_calls_outside_jit_compile_nothing():
     start, x = overlapping(bem.DiagonalGaussian, 300)
     replicates = bem.Bootstrap(

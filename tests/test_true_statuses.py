@@ -77,6 +77,7 @@ def test_twins_are_found_under_vmap_and_are_no_failure():
     assert not bem.solvers.status.has_failed(results.status).any()
 
 
+@pytest.mark.slow
 def test_twins_are_found_across_stacks_and_within_a_component():
     one, counts = bem.Poisson([[3.0]]), np.repeat([0, 1, 2, 9, 10, 30], 20)
     inner = bem.Mixture([0.5, 0.5], bem.Poisson([[3.0], [3.0]]))
@@ -85,6 +86,7 @@ def test_twins_are_found_across_stacks_and_within_a_component():
         assert failing_fit(start, counts, bem.EM()).status == Status.SADDLE
 
 
+@pytest.mark.slow
 def test_twins_are_no_saddle_if_labels_part_them_or_they_are_frozen_or_the_rows_are_alike():
     twins = mixture(bem.DiagonalGaussian, [[1, 0], [1, 3], [1, 0]])
     labels = np.r_[0, np.full(199, -1), 2, np.full(199, -1)]
@@ -94,6 +96,7 @@ def test_twins_are_no_saddle_if_labels_part_them_or_they_are_frozen_or_the_rows_
     assert bem.fit(twins, two_points, bem.EM()).status == Status.CONVERGED
 
 
+@pytest.mark.slow
 def test_a_window_on_a_stream_sorted_by_correlation_is_not_called_converged():
     """Every stretch has the same means and variances, so nothing shows a trend."""
     rng, slope = np.random.default_rng(0), np.repeat([0.95, -0.95], 3000)
@@ -118,6 +121,7 @@ def test_exact_mode_keeps_the_current_model_over_a_worse_candidate():
     assert failing_fit(START, X, bem.EM("generalized", worse)).status == Status.NO_UPDATE
 
 
+@pytest.mark.slow
 def test_block_rounds_with_a_prior_are_gated_on_the_log_posterior():
     start = bem.Mixture(START.weights, START.components, prior=bem.Dirichlet(9.0))
     seen = []

@@ -58,6 +58,7 @@ def test_statistics_cannot_be_averaged_where_there_are_none():
 @pytest.mark.parametrize(
     "solver", [bem.EM(), bem.BlockEM(0.5), bem.WindowEM(2, 2)], ids=lambda s: type(s).__name__
 )
+@pytest.mark.slow
 def test_an_impossible_row_is_named_and_has_no_effect_at_weight_zero(solver):
     x = (np.random.default_rng(0).random((200, 4)) < np.repeat([0.2, 0.8], 100)[:, None]) * [
         1,

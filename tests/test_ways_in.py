@@ -92,7 +92,10 @@ def fitted(start, data, held_out, weights=None):
 jitted = jax.jit(fitted)
 
 
-@pytest.mark.parametrize("weighted", [pytest.param(False, marks=pytest.mark.quick), True])
+@pytest.mark.parametrize(
+    "weighted",
+    [pytest.param(False, marks=pytest.mark.quick), pytest.param(True, marks=pytest.mark.slow)],
+)
 @settings(max_examples=5)
 @given(data=st.data())
 def test_every_way_in_gives_the_textbook_fit_and_scores(folder, weighted, data):

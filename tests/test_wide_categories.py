@@ -48,6 +48,7 @@ def test_scores_and_a_round_are_those_of_numpy_with_missing_cells():
     assert_close((model.weights, model.components.probabilities), maximiser(START), 1e-6)
 
 
+@pytest.mark.slow
 def test_block_em_updates_some_components_as_numpy_does():
     rounds = []
     bem.fit(START, HOLED, bem.BlockEM(0.34), max_rounds=8, tol=None, callback=rounds.append)

@@ -54,6 +54,7 @@ def test_epochs_follow_the_definition(average, estimate, window):
     assert not result.history.objective_exact.any()
 
 
+@pytest.mark.slow
 def test_a_full_window_reaches_ems_fixed_point():
     start, x = overlapping()
     weights = np.random.default_rng(0).integers(0, 4, len(x))
@@ -117,6 +118,7 @@ def test_a_non_finite_epoch_stops_the_fit():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_unequal_blocks_given_by_label():
     start, x = overlapping(n_rows=3003, dtype=np.float64)
     labels = np.random.default_rng(0).choice(["a", "b", "c", "d"], 3003, p=[0.1, 0.7, 0.1, 0.1])
