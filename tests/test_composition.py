@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import blockem_jax as bem
-from tests.support import KEY, assert_close, clusters, mixture, same_partition, slow
+from tests.support import KEY, assert_close, clusters, mixture, same_partition
 
 TRUTH = bem.Mixture(
     [0.4, 0.6],
@@ -50,7 +50,7 @@ def test_a_product_scores_as_scipy_does(table):
 
 @pytest.mark.parametrize(
     "solver",
-    [None, slow(bem.BlockEM(0.5)), slow(bem.WindowEM())],
+    [None, bem.BlockEM(0.5), bem.WindowEM()],
     ids=["default", "BlockEM", "WindowEM"],
 )
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import blockem_jax as bem
 from examples import gene_frequency, hidden_markov, linkage, overrelaxed, shared_variance
 from tests.family_cases import CASES, Gumbel, gumbel_rows
 from tests.saved_models import every_part
-from tests.support import assert_close, overlapping, slow
+from tests.support import assert_close, overlapping
 
 COUNTS = np.array([125.0, 18, 20, 34])
 
@@ -143,14 +143,7 @@ def emissions_and_rows(name):
     return CASES[name].model().components, CASES[name].rows()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Laplace",
-        "Binomial",
-        *map(slow, [*sorted({*CASES} - {"Laplace", "Binomial"}), "Learned", "every part"]),
-    ],
-)
+@pytest.mark.parametrize("name", [*sorted(CASES), "Learned", "every part"])
 @pytest.mark.slow
 def test_a_chain_without_memory_steps_as_a_mixture_of_its_emissions(name):
     family, x = emissions_and_rows(name)

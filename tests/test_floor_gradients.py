@@ -44,7 +44,6 @@ def test_min_variance(x64, family, least, options):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_column_that_is_the_sum_of_the_others(x64):
     def with_sum(x):
         return jnp.c_[x, x.sum(axis=1)]

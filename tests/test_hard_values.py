@@ -82,9 +82,7 @@ def test_more_columns_than_a_component_has_rows():
     np.testing.assert_array_equal(result.collapsed, result.model.weights * 200 < 80.5)
 
 
-@pytest.mark.parametrize(
-    "solver", [None, *map(support.slow, SOLVERS[1:])], ids=lambda s: type(s).__name__
-)
+@pytest.mark.parametrize("solver", SOLVERS, ids=lambda s: type(s).__name__)
 @pytest.mark.slow
 def test_a_column_that_is_the_sum_of_two_others_changes_nothing(solver):
     x, _ = clusters([[0, 0], [3, 1]], ROWS)

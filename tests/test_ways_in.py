@@ -94,7 +94,7 @@ jitted = jax.jit(fitted)
 
 @pytest.mark.parametrize(
     "weighted",
-    [pytest.param(False, marks=pytest.mark.quick), pytest.param(True, marks=pytest.mark.slow)],
+    [pytest.param(False, marks=pytest.mark.quick), support.slow(True)],
 )
 @settings(max_examples=5)
 @given(data=st.data())
