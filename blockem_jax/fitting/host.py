@@ -15,7 +15,7 @@ from blockem_jax.data.arrays import all_on_device
 from blockem_jax.data.preparation.preparing import finished
 from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.fitting.result import History, Result
-from blockem_jax.fitting.rounds import Run, advance, conclude, one_round
+from blockem_jax.fitting.rounds import Run, advance, conclude, is_piecewise, round_on_host
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import refuse_impossible
 from blockem_jax.models.base import first_impossible
@@ -83,8 +83,8 @@ def progress_bar(progress: bool | None, total: int, unit: str) -> tqdm:
 
 def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
     """Up to `n_rounds` rounds, with the history of those that ran, on the host."""
-    if task.rules.eager:
-        after, entry = one_round(task, run)
+    if task.rules.eager or is_piecewise(task, run):
+        after, entry = round_on_host(task, run)
         return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
     branches = int(run.branches)
     run, history = advance(task, run, n_rounds, _LONGEST_BURST, branches)

@@ -1,13 +1,16 @@
 """A fit as pure functions: begin, any number of rounds, conclude. Both loops call these."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from blockem_jax.data.preparation.checking import is_sound
+from blockem_jax.data.rows import Rows
 from blockem_jax.fitting import gate, stopping, twins
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.task import Task
@@ -15,13 +18,12 @@ from blockem_jax.fitting.validation import HeldOut, Watch
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose, lane_max, put, replace, when
 from blockem_jax.programs.calls import program, program_with_static
-from blockem_jax.programs.staging import (
-    Branch,
-    in_stages,
-    with_only,
-)
+from blockem_jax.programs.describing import is_direct
+from blockem_jax.programs.staging import Branch, in_stages, remembering, with_only
 from blockem_jax.solvers.base import Count, Ending, Flag, Report, State, exact_state
 from blockem_jax.solvers.status import RUNNING, Status, Verdict, first_true, is_accepted
+
+T = TypeVar("T")
 
 
 class Run(NamedTuple):
@@ -47,10 +49,28 @@ class Run(NamedTuple):
         return first_true([(self.going, Status.MAX_ROUNDS)], self.status)
 
 
+def is_piecewise(task: Task, *others: object) -> bool:
+    """Whether the host calls the solver itself, which then runs a program for each part."""
+    return task.rules.piecewise and is_direct(task, *others)
+
+
 def begin(task: Task, model: LatentModel, key: PRNGKeyArray, is_one_of_many: bool = False) -> Run:
+    if is_piecewise(task, model, key):
+        return _in_pieces(0, lambda: (_first_run(task, model, key, 0), None))[0]
     if is_one_of_many:  # some one of them is likely to want each rare branch
         return _begin(task, model, key, int(Branch.ALL))[0]
     return in_stages(_begin, task, model, key)
+
+
+def round_on_host(task: Task, run: Run) -> tuple[Run, History]:
+    return _in_pieces(int(run.branches), partial(one_round, task, run))
+
+
+def _in_pieces(branches: int, work: Callable[[], tuple[Run, T]]) -> tuple[Run, T]:
+    (run, other), reached = remembering(branches, work)
+    if reached != branches:
+        run = run._replace(branches=jax.device_put(np.int32(reached)))
+    return run, other
 
 
 @program_with_static("branches")
@@ -59,9 +79,19 @@ def _begin(task: Task, model: LatentModel, key: PRNGKeyArray, branches: int) -> 
 
 
 def _first_run(task: Task, model: LatentModel, key: PRNGKeyArray, branches: int) -> Run:
+    state = task.solver.start(_projected(model, task.rows), task.rows, key)
+    return _run_from(task, model, state, branches)
+
+
+@program
+def _projected(model: LatentModel, rows: Rows) -> LatentModel:
+    return model.engine.project(rows)
+
+
+@program
+def _run_from(task: Task, model: LatentModel, state: State, branches: int) -> Run:
     rows, held_out = task.rows, task.held_out
     valid = rows.valid & is_sound(model) & ~jnp.isnan(task.tol)
-    state = task.solver.start(model.engine.project(rows), rows, key)
     watch = None
     if held_out is not None:
         valid, watch = valid & held_out.rows.valid, Watch.of(state, held_out)

@@ -9,7 +9,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cachetools
 import cachetools.keys
@@ -22,9 +22,9 @@ from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing
 from blockem_jax.programs import hosting, keeping
 from blockem_jax.programs.keeping import Executable
-from blockem_jax.programs.staging import (
-    is_staging,
-)
+from blockem_jax.programs.staging import Branch, in_stages, is_staging, with_only
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # For tiny inputs compiling is all the cost, and small ones gain nothing from the longest effort.
 _MOST_TINY_ROWS, _MOST_TINY_NUMBERS, _MOST_SMALL_NUMBERS = 2**9, 2**13, 2**16
@@ -75,6 +75,26 @@ def program_with_static(
     *names: str, repeats: str | int = 1
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: program(function, *names, repeats=repeats)
+
+
+def staged(may_lack: int = Branch.ALL) -> Callable[[F], F]:
+    """Makes a `program` that is compiled without those rare branches until a call wants them."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def run(*arguments: object) -> Any:
+            if is_staging():
+                return function(*arguments)
+            return in_stages(functools.partial(_stage, function), arguments, may_lack=may_lack)
+
+        return run
+
+    return decorate
+
+
+@program_with_static("work", "branches")
+def _stage(work: Callable[..., Any], arguments: tuple[Any, ...], branches: int) -> Any:
+    return with_only(branches, lambda: work(*arguments))
 
 
 def _shape_and_place(leaf: Any) -> tuple[Any, Any]:
@@ -137,7 +157,7 @@ def _compiled(call: Call, leaves: Sequence[Any], options: dict[str, Any]) -> Exe
         outcomes.append(outcome)
         return results
 
-    flat.__name__ = call.function.__name__
+    flat.__name__ = getattr(dict(call.static).get("work"), "__name__", call.function.__name__)
     lowered = jax.jit(flat).lower(*leaves)
     lines = lowered.as_text().count("\n")
     return Executable(lowered.compile(options), outcomes[0], lines)

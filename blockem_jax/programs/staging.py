@@ -36,6 +36,10 @@ _stage: contextvars.ContextVar[tuple[int, Any] | None] = contextvars.ContextVar(
 )
 
 
+# The branches that the fit under way has wanted so far, in a list so that calls can add to them.
+_reached: contextvars.ContextVar[list[int] | None] = contextvars.ContextVar("reached", default=None)
+
+
 def is_staging() -> bool:
     """If so, a trace refers to this program's notes, and `jit` must not keep it for another."""
     return _stage.get() is not None
@@ -70,11 +74,22 @@ def fewest_branches(arguments: PyTree) -> int:
     return 0 if is_direct(arguments) and not services_in(arguments) else int(Branch.ALL)
 
 
-def in_stages(program: Callable[..., tuple[T, Array]], *arguments: object) -> T:
+def in_stages(
+    program: Callable[..., tuple[T, Array]], *arguments: object, may_lack: int = Branch.ALL
+) -> T:
     """The result of a `program` that takes its branches last, and returns `with_only` of them."""
-    branches = fewest_branches(arguments)
+    reached, least = _reached.get() or [0], fewest_branches(arguments) | int(Branch.ALL ^ may_lack)
     while True:
-        result, wanted = program(*arguments, branches)
+        result, wanted = program(*arguments, branches := least | reached[0])
         if branches == Branch.ALL or not wanted:
             return result
-        branches |= int(wanted)
+        reached[0] |= int(wanted)
+
+
+def remembering(branches: int, work: Callable[[], T]) -> tuple[T, int]:
+    """`work()`, whose programs set out with these `branches`, and those that they end with."""
+    token = _reached.set(reached := [branches])
+    try:
+        return work(), reached[0]
+    finally:
+        _reached.reset(token)

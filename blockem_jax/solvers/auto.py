@@ -12,8 +12,19 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import buckets, hardware
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
+from blockem_jax.programs.calls import program, staged
+from blockem_jax.programs.staging import Branch
 from blockem_jax.solvers import extrapolation, secants
-from blockem_jax.solvers.base import SHORTEST_HORIZON, Count, Flag, Report, Rules, Solver, State
+from blockem_jax.solvers.base import (
+    SHORTEST_HORIZON,
+    Count,
+    Flag,
+    Report,
+    Rules,
+    Solver,
+    State,
+    exact_state,
+)
 from blockem_jax.solvers.extrapolation import difference
 from blockem_jax.solvers.secants import Secants
 from blockem_jax.solvers.window import WindowEM
@@ -32,6 +43,7 @@ _FEWEST_WINDOW_ROWS = 3 * 2**14
 _WINDOW_EM = WindowEM(n_blocks=32, window=3)
 _MOST_EPOCHS = 12
 _LEAST_EPOCH_GAIN = 3e-4
+_PIECEWISE_WORK = 2**26
 
 
 class Method(enum.IntEnum):
@@ -77,27 +89,13 @@ class Auto(Solver):
         if _suits_leaps(model):
             needed = _COPIES_FOR_LEAPS * count_parameters(model) * rows.dtype.itemsize
             hardware.require_memory(needed, "The default solver", "Use EM() or Squarem().")
-        return self, Rules(rejections=_LEAPS_REFUSED_IN_A_ROW + 1)
+        # On less, a round is too quick to bear a call from Python for each of its parts.
+        is_long = rows.source.is_local and len(rows) * count_parameters(model) > _PIECEWISE_WORK
+        return self, Rules(rejections=_LEAPS_REFUSED_IN_A_ROW + 1, piecewise=is_long)
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
-        state = State.at(model, rows)
-        if not _suits_leaps(model):
-            return state
-        still, no, one = difference(model, model), jnp.array(False), jnp.ones((), rows.dtype)
-        memory = Memory(
-            secants=Secants.empty(model),
-            move=still,
-            em_step=still,
-            gain=jnp.inf * one,
-            slow=no,
-            windows_tried=no,
-            radius=_FIRST_RADIUS * one,
-            length=0 * one,
-            refusals=jnp.int32(0),
-            horizon=one,
-            key=key,
-        )
-        return replace(state, memory=memory)
+        memory = _first_memory(model, rows, key) if _suits_leaps(model) else None
+        return replace(exact_state(model, rows), memory=memory)
 
     def recover(self, state: State, refused: State) -> Memory | None:
         tried = refused.memory
@@ -110,57 +108,108 @@ class Auto(Solver):
         )
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
-        model, memory = state.model, state.memory
-        target = model.m_step(state.statistics, rows)
-        report, no = Report.of(target, state, rows), jnp.array(False)
-        if memory is None:
-            report = report._replace(receipt=AutoReceipt(jnp.int32(Method.EM), jnp.int32(0)))
-            return State.at(target, rows), report
+        step = _next_step(state, rows)
+        return replace(exact_state(step.model, rows), memory=step.memory), step.report
 
-        em_step = difference(target, model)
-        slow = memory.slow | (report.q_gain > _SLOW * memory.gain)
-        hurry = slow & extrapolation.is_ascent(report)
-        known = memory.secants.plus(memory.move, difference(memory.em_step, em_step))
-        known = choose(memory.refusals > 0, memory.secants, known)
-        found = secants.direction(model, known, em_step, memory.radius, rows)
 
-        windowed, epochs, by_windows = target, jnp.int32(0), no
-        if _suits_windows(model, rows):
-            worthwhile = SHORTEST_HORIZON * report.q_gain > _LEAST_EPOCH_GAIN
-            by_windows = hurry & worthwhile & ~memory.windows_tried
-            windowed, epochs = when(
-                by_windows,
-                lambda: _window_epochs(target, state.objective, by_windows, rows, memory.key),
-                (windowed, epochs),
-            )
-        wanted = hurry & ~by_windows & (memory.refusals < _LEAPS_REFUSED_IN_A_ROW)
-        candidate, leapt = extrapolation.leap(target, found.extra, wanted, rows)
-        candidate = choose(by_windows, windowed, candidate)
+class Step(NamedTuple):
+    """A round, but for its pass."""
 
-        horizon = extrapolation.remember_horizon(memory.horizon, found.horizon, slow)
-        length = jnp.where(leapt, found.length, 0)
-        memory = Memory(
-            # Window epochs go too far for the old curvature to hold.
-            secants=choose(by_windows, Secants.empty(model), known),
-            move=difference(choose(by_windows, model, candidate), model),
-            em_step=em_step,
-            gain=report.q_gain,
-            slow=slow,
-            windows_tried=memory.windows_tried | by_windows,
-            radius=jnp.maximum(memory.radius, 2 * length),
-            length=length,
-            refusals=jnp.int32(0),
-            horizon=horizon,
-            key=memory.key,
-        )
-        method = jnp.select(
-            [by_windows, leapt], [int(Method.WINDOW), int(Method.QUASI_NEWTON)], int(Method.EM)
-        )
-        report = report._replace(
-            least_horizon=horizon,
-            receipt=AutoReceipt(method.astype(jnp.int32), epochs),
-        )
-        return State.at(candidate, rows, memory), report.for_leap(leapt | by_windows, target)
+    model: Any
+    report: Report
+    memory: Any
+    by_windows: Flag  # whether window epochs are due
+
+
+def _next_step(state: State, rows: Rows) -> Step:
+    plain = step = _em_step(state, rows)
+    if state.memory is None:
+        return step
+    step = when(plain.memory.slow, lambda: _with_leap(plain, state, rows), step)
+    if _suits_windows(state.model, rows):
+        step = when(plain.by_windows, lambda: _with_windows(step, state, rows), step)
+    return step
+
+
+@program
+def _first_memory(model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Memory:
+    still, no, one = difference(model, model), jnp.array(False), jnp.ones((), rows.dtype)
+    return Memory(
+        secants=Secants.empty(model),
+        move=still,
+        em_step=still,
+        gain=jnp.inf * one,
+        slow=no,
+        windows_tried=no,
+        radius=_FIRST_RADIUS * one,
+        length=0 * one,
+        refusals=jnp.int32(0),
+        horizon=one,
+        key=key,
+    )
+
+
+@staged(Branch.FLAT | Branch.BAD_Q)
+def _em_step(state: State, rows: Rows) -> Step:
+    model, memory, no = state.model, state.memory, jnp.array(False)
+    target = model.m_step(state.statistics, rows)
+    report = Report.of(target, state, rows)._replace(receipt=_receipt(Method.EM))
+    if memory is None:
+        return Step(target, report, None, no)
+    em_step, by_windows = difference(target, model), no
+    slow = memory.slow | (report.q_gain > _SLOW * memory.gain)
+    if _suits_windows(model, rows):
+        worthwhile = SHORTEST_HORIZON * report.q_gain > _LEAST_EPOCH_GAIN
+        by_windows = slow & extrapolation.is_ascent(report) & worthwhile & ~memory.windows_tried
+    known = memory.secants.plus(memory.move, difference(memory.em_step, em_step))
+    memory = memory._replace(
+        secants=choose(memory.refusals > 0, memory.secants, known),
+        move=em_step,
+        em_step=em_step,
+        gain=report.q_gain,
+        slow=slow,
+        length=jnp.zeros_like(memory.length),
+        refusals=jnp.int32(0),
+    )
+    report = report.for_leap(no, target)._replace(least_horizon=memory.horizon)
+    return Step(target, report, memory, by_windows)
+
+
+@program
+def _with_leap(step: Step, state: State, rows: Rows) -> Step:
+    target, report, memory, by_windows = step
+    found = secants.direction(state.model, memory.secants, memory.em_step, memory.radius, rows)
+    wanted = extrapolation.is_ascent(report) & ~by_windows
+    wanted &= state.memory.refusals < _LEAPS_REFUSED_IN_A_ROW
+    candidate, leapt = extrapolation.leap(target, found.extra, wanted, rows)
+    length = jnp.where(leapt, found.length, 0)
+    memory = memory._replace(
+        move=difference(candidate, state.model),
+        radius=jnp.maximum(memory.radius, 2 * length),
+        length=length,
+        horizon=extrapolation.remember_horizon(memory.horizon, found.horizon, memory.slow),
+    )
+    report = report.for_leap(leapt, target)._replace(
+        least_horizon=memory.horizon,
+        receipt=choose(leapt, _receipt(Method.QUASI_NEWTON), report.receipt),
+    )
+    return Step(candidate, report, memory, by_windows)
+
+
+@staged()
+def _with_windows(step: Step, state: State, rows: Rows) -> Step:
+    target, report, memory, wanted = step
+    candidate, epochs = _window_epochs(target, state.objective, wanted, rows, memory.key)
+    # Window epochs go too far for the old curvature to hold.
+    memory = memory._replace(
+        secants=Secants.empty(target), move=difference(target, target), windows_tried=wanted
+    )
+    report = report.for_leap(wanted, target)._replace(receipt=_receipt(Method.WINDOW, epochs))
+    return Step(candidate, report, memory, wanted)
+
+
+def _receipt(method: Method, epochs: Count | int = 0) -> AutoReceipt:
+    return AutoReceipt(jnp.int32(method), jnp.int32(epochs))
 
 
 def _suits_leaps(model: LatentModel) -> bool:

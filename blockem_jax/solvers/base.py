@@ -19,11 +19,8 @@ from blockem_jax.models.base import Expectation, LatentModel, Scalar
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.records import Record
-from blockem_jax.programs.calls import program
-from blockem_jax.programs.staging import (
-    Branch,
-    rarely,
-)
+from blockem_jax.programs.calls import program, staged
+from blockem_jax.programs.staging import Branch, rarely
 
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -143,6 +140,8 @@ class Rules(Record):
     - `always_exact`: whether every state is `exact`. If not, the fit ends with a full pass.
     - `needs_passes`: whether it goes over the same rows again, as an endless stream cannot.
     - `eager`: whether rounds must run from Python, and not as one compiled program.
+    - `piecewise`: whether `start` and `propose` do all their work in compiled functions. The host
+      may then call them as they are, so that each of those compiles once, when first reached.
     """
 
     rejections: ArrayLike = 0
@@ -152,6 +151,7 @@ class Rules(Record):
     always_exact: bool = eqx.field(default=True, static=True)
     needs_passes: bool = eqx.field(default=True, static=True)
     eager: bool = eqx.field(default=False, static=True)
+    piecewise: bool = eqx.field(default=False, static=True)
 
 
 class Ending(NamedTuple):
@@ -222,7 +222,7 @@ class Solver(eqx.Module):
         return _propose(self, state, rows)
 
 
-exact_state = program(State.at)
+exact_state = staged(Branch.CENTRED)(State.at)
 
 
 @program

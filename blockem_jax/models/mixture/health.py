@@ -14,24 +14,16 @@ from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import when
-from blockem_jax.programs.calls import program, program_with_static
-from blockem_jax.programs.staging import (
-    in_stages,
-    with_only,
-)
+from blockem_jax.programs.calls import program, staged
 
 
 def diagnose(update: Update) -> Health:
-    collapsed, suspect, any_suspect = in_stages(_floored, update)
+    collapsed, suspect, any_suspect = _floored(update)
     return Health(collapsed, when(any_suspect, lambda: _on_a_handful(update, suspect), any_suspect))
 
 
-@program_with_static("branches")
-def _floored(update: Update, branches: int) -> tuple[tuple[Array, Array, Array], Array]:
-    return with_only(branches, lambda: _needing_floors(update))
-
-
-def _needing_floors(update: Update) -> tuple[Array, Array, Array]:
+@staged()
+def _floored(update: Update) -> tuple[Array, Array, Array]:
     """Which components need a floor, which in more directions than the data, and any of those."""
     directions = [
         protocols.floored_directions(group, update.evidence(number))
