@@ -46,6 +46,8 @@ def named_numbers(node: PyTree, prefix: str = "") -> Iterator[tuple[str, float]]
                 *index[:1],
                 *(columns[n] if columns and n < len(columns) else n for n in index[1:]),
             ]
+            if name == "loadings":  # whose last axis counts factors
+                labels[2:] = index[2:]
             if categories:
                 if index[2] >= len(categories[index[1]]):
                     continue
