@@ -15,6 +15,7 @@ from .families.discrete.multinomial import Multinomial
 from .families.gamma import Gamma
 from .families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
 from .families.gaussian.full import Gaussian
+from .families.gaussian.low_rank import LowRankGaussian
 from .families.laplace import Laplace
 from .families.learned import Learned
 from .families.priors import (
@@ -42,7 +43,7 @@ from .models.base import LatentModel
 from .models.emissions import EmissionModel
 from .models.mixture.model import Mixture
 from .numerics.merging import Statistics
-from .solvers.auto import Auto, Method
+from .solvers.auto import Auto
 from .solvers.averaging import Population, window_average
 from .solvers.base import Ending, Proof, Report, Rules, Solver, State
 from .solvers.block.options import Freeze, Safeguards, Schedule
@@ -50,6 +51,7 @@ from .solvers.block.policies import Bandit, DesignModel
 from .solvers.block.solver import BlockEM
 from .solvers.em import EM
 from .solvers.extrapolation import leap
+from .solvers.hurrying import Method
 from .solvers.online import OnlineEM
 from .solvers.squarem import Squarem
 from .solvers.status import ConvergenceWarning, Status, Verdict
@@ -86,6 +88,7 @@ __all__ = [
     "LatentModel",
     "Learned",
     "LinearRegression",
+    "LowRankGaussian",
     "Method",
     "Mixture",
     "Multinomial",

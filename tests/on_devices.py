@@ -19,6 +19,7 @@ from blockem_jax.fitting import rounds, task  # noqa: E402
 from tests.support import (  # noqa: E402
     assert_close,
     joint,
+    lattice,
     mixture,
     objective,
     overlapping,
@@ -66,6 +67,16 @@ def four_devices():
         for mesh in (MESH, None)
     )
     assert_close(spread.model, plain.model, 1e-4)
+
+
+def short_lists():
+    start, x = lattice(400_001)
+    wanted = bem.fit(start, x)
+    result = bem.fit(start, bem.prepare(start, x, mesh=MESH))
+    assert result.status == bem.Status.CONVERGED
+    assert np.mean(result.history.objective_exact) < 0.5
+    assert_close(result.objective, wanted.objective, 1e-5)
+    assert_close(result.model, wanted.model, 1e-2)
 
 
 def under_a_mesh():

@@ -47,6 +47,14 @@ def overlapping(family=bem.Gaussian, n_rows=3000, seed=0, dtype=np.float32):
     return mixture(family, TRIANGLE * 0.7 + 0.6, 2.0, dtype=dtype), x
 
 
+def lattice(n_rows, side=10, gap=4.0):
+    """A start near clusters on a square grid, each of which overlaps its neighbours."""
+    rng = np.random.default_rng(0)
+    centres = gap * np.indices((side, side)).reshape(2, -1).T
+    x = rng.permutation(clusters(centres, n_rows)[0])
+    return mixture(bem.DiagonalGaussian, centres + 0.4 * rng.normal(size=centres.shape)), x
+
+
 def covariances(components):
     if isinstance(components, bem.Gaussian):
         return np.asarray(components.covariance, float)

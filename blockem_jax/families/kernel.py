@@ -40,7 +40,7 @@ class Kernel(Record):
 
     @abc.abstractmethod
     def sums(self, features: PyTree, responsibilities: Scores) -> PyTree:
-        """Totals that can be added across the tiles of this pass."""
+        """Totals that can be merged across the tiles of this pass."""
 
     @abc.abstractmethod
     def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:

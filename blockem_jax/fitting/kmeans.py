@@ -1,24 +1,28 @@
 """Weighted k-means on a bounded sample, for starting points."""
 
-import math
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from blockem_jax.families.base import Mask
 from blockem_jax.families.stacks import first_largest
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.numerics.products import product
+from blockem_jax.numerics.products import add_by_key, product
 
 Points = Float[Array, "dim rows"]
 Centres = Float[Array, "centres dim"]
 PerRow = Float[Array, " rows"]
 
-_LLOYD_STEPS = 5
+_FEWEST_LLOYD_STEPS, _LLOYD_STEPS = 2, 5
 _SEEDINGS = 3
+# The search takes time in the square of the centres. With more than these, one seeding is about
+# as good as another, and a few rows for each centre are enough to place it.
+MANY_CENTRES = 128
+_SEEDING_ROWS_PER_CENTRE, _MOST_SEEDING_STEPS = 16, 512
+_MOST_DISTANCES = 2**19  # held at once, if the centres are many
 # Up to this many columns, subtracting first is as quick as a matrix product, and cannot cancel.
 _MOST_DIRECT_COLUMNS = 8
 _CENTRES_IN_A_COLUMN = 6
@@ -28,7 +32,7 @@ _ROWS_FOR_A_COLUMN = 512
 def draw(weights: PerRow, positions: Float[Array, " draws"]) -> Int[Array, " draws"]:
     """The rows at `positions` in [0, 1) along the cumulative weight. None has weight 0."""
     ends = jnp.cumsum(weights)
-    method = "compare_all" if positions.size <= 16 else "scan"
+    method = "compare_all" if positions.size <= 16 and len(weights) <= 2**14 else "scan"
     index = jnp.searchsorted(ends, positions * ends[-1], side="right", method=method)
     index = jnp.minimum(index, len(weights) - 1).astype(jnp.int32)
     # A parallel cumulative sum can rise by rounding at a row of weight 0.
@@ -44,10 +48,17 @@ def squared_distances(centres: Centres, points: Points) -> Float[Array, "centres
 
 
 def nearest(centres: Centres, points: Points, live: Mask | None = None) -> Int[Array, " rows"]:
-    distances = squared_distances(centres, points)
-    return first_largest(
-        -(distances if live is None else jnp.where(live[:, None], distances, jnp.inf))
-    )
+    def of_some(points: Points) -> Array:
+        distances = squared_distances(centres, points)
+        return first_largest(
+            -(distances if live is None else jnp.where(live[:, None], distances, jnp.inf))
+        )
+
+    if len(centres) <= MANY_CENTRES:
+        return of_some(points)
+    size, n_rows = max(1, _MOST_DISTANCES // len(centres)), points.shape[1]
+    pieces = jnp.pad(points, ((0, 0), (0, -n_rows % size))).reshape(len(points), -1, size)
+    return jax.lax.map(of_some, pieces.swapaxes(0, 1)).ravel()[:n_rows]
 
 
 def seed(
@@ -55,7 +66,7 @@ def seed(
 ) -> tuple[Centres, Array]:
     """Greedy k-means++ centres, and their total squared distance."""
     # Each centre has the same options, whatever spare centres follow: extra ones repeat the last.
-    counts = np.array([2 + int(math.log(max(size, 1))) for size in range(len(live) + 1)], np.int32)
+    counts = 2 + np.log(np.clip(np.arange(len(live) + 1), 1, MANY_CENTRES)).astype(np.int32)
     n_options, most = jnp.asarray(counts)[jnp.sum(live)], int(counts[-1])
     turns, options = (jnp.arange(length, dtype=jnp.int32) for length in (len(live), most))
     places = n_options * turns[:, None] + jnp.minimum(options, n_options - 1)[None]
@@ -65,21 +76,29 @@ def seed(
         to_anchors = jnp.nan_to_num(squared_distances(anchors, points), nan=jnp.inf, posinf=jnp.inf)
         distance = jnp.min(to_anchors, axis=0)
 
-    def add_centre(
-        distance: PerRow, turn: tuple[Array, Array, Array | None]
-    ) -> tuple[PerRow, Array]:
-        positions, counts, anchor = turn
+    def best_of(distance: PerRow, positions: Array, anchor: Array | None) -> tuple[PerRow, Array]:
         is_first = jnp.isinf(distance[0])
         pull = weights * jnp.where(is_first, 0, distance)
         positions = jnp.where(is_first, positions[0], positions)
         options = points[:, draw(jnp.where(jnp.any(pull > 0), pull, weights), positions)].T
         options = anchored(options, None if anchor is None else anchor[None])
         outcomes = jnp.minimum(distance[None], squared_distances(options, points))
-        best = jnp.argmin(product("kt,t->k", outcomes, weights))
-        return jnp.where(counts, outcomes[best], distance), options[best]
+        best = jnp.argmin(jnp.sum(outcomes * weights[None], axis=1))
+        return outcomes[best], options[best]
 
-    distance, centres = jax.lax.scan(add_centre, distance, (positions, live, anchors))
-    return centres, jnp.sum(weights * distance)
+    def add_centres(distance: PerRow, step: PyTree) -> tuple[PerRow, Centres]:
+        positions, counts, anchors = step
+        outcomes, centres = jax.vmap(partial(best_of, distance))(positions, anchors)
+        return jnp.min(jnp.where(counts[:, None], outcomes, distance[None]), axis=0), centres
+
+    def in_steps(leaf: Array) -> Array:
+        at_once = -(-len(live) // _MOST_SEEDING_STEPS)
+        spare = [(0, -len(live) % at_once)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, spare).reshape(-1, at_once, *leaf.shape[1:])
+
+    steps = jax.tree.map(in_steps, (positions, live, anchors))
+    distance, centres = jax.lax.scan(add_centres, distance, steps)
+    return centres.reshape(-1, len(points))[: len(live)], jnp.sum(weights * distance)
 
 
 def anchored(centres: Centres, anchors: Centres | None) -> Centres:
@@ -96,20 +115,28 @@ def lloyd(
     padded = jnp.concatenate([jnp.ones_like(points[:1]), points]) * weights[None]
 
     def step(centres: Centres, _: None) -> tuple[Centres, None]:
-        members = jax.nn.one_hot(
-            nearest(centres, points, live), len(centres), dtype=points.dtype, axis=0
-        )
-        sums = product("kt,dt->kd", members, padded)
+        labels = nearest(centres, points, live)
+        if len(centres) > MANY_CENTRES:
+            sums = add_by_key(padded.T, labels, len(centres))
+        else:
+            members = jax.nn.one_hot(labels, len(centres), dtype=points.dtype, axis=0)
+            sums = product("kt,dt->kd", members, padded)
         means = jnp.where(sums[:, :1] > 0, safe_divide(sums[:, 1:], sums[:, :1]), centres)
         return anchored(means, anchors), None
 
-    return jax.lax.scan(step, centres, length=_LLOYD_STEPS)[0]
+    n_steps = _LLOYD_STEPS if len(centres) <= 4 * MANY_CENTRES else _FEWEST_LLOYD_STEPS
+    return jax.lax.scan(step, centres, length=n_steps)[0]
 
 
 def kmeans(
     key: PRNGKeyArray, points: Points, weights: PerRow, live: Mask, anchors: Centres | None
 ) -> Centres:
     """`anchors` holds the centres that are known, and NaN for the others."""
+    if len(live) > MANY_CENTRES:
+        count = _SEEDING_ROWS_PER_CENTRE * len(live)
+        few = points[:, draw(weights, (jnp.arange(count, dtype=points.dtype) + 0.5) / count)]
+        centres, _ = seed(key, few, jnp.ones_like(few[0]), live, anchors)
+        return lloyd(centres, points, weights, anchors, live)
     seedings, costs = jax.lax.map(
         partial(seed, points=points, weights=weights, live=live, anchors=anchors),
         jax.random.split(key, _SEEDINGS),

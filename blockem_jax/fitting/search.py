@@ -22,15 +22,15 @@ from blockem_jax.models.base import count_parameters
 from blockem_jax.models.mixture.health import are_scarce
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import rebuilt
-from blockem_jax.models.mixture.passes import full_pass
+from blockem_jax.models.mixture.passes import Effort, full_pass
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.models.mixture.weights import full_update
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.products import product
 
-_FEWEST_SAMPLE_ROWS = 8192
-_SAMPLE_ROWS_PER_COMPONENT = 64
+_FEWEST_SAMPLE_ROWS, _AMPLE_SAMPLE_ROWS = 8192, 32768
+_FEWEST_ROWS_PER_COMPONENT, _SAMPLE_ROWS_PER_COMPONENT = 16, 64
 _TRIAL_ROUNDS = 3
 # In nats a row. Trials this close have found one start, and rounding must not pick its labels.
 _TIE = 1e-4
@@ -57,9 +57,7 @@ def search(
     """`method` is one of `init`'s, "given", or "mixed" for the kind of start whose `turn` it is."""
     size, first, live = template.n_components, template.groups[0], template.weights > 0
     sample_key, centre_key = jax.random.split(key)
-    sample = sample_of(
-        rows, max(_FEWEST_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COMPONENT * size), sample_key
-    )
+    sample = sample_of(rows, _sample_rows(template), sample_key)
     points = protocols.points(first, sample.values)
     weights = sample.dense_weights() * protocols.information(first, sample.values)
     weights /= jnp.sum(weights)
@@ -139,6 +137,13 @@ def search(
     return refine(cover(model), rows, rows.labels, np.ones(2, bool))[0]
 
 
+def _sample_rows(template: Mixture) -> int:
+    size = template.n_components
+    each = max(_FEWEST_ROWS_PER_COMPONENT, 2 * template.groups[0].traits.least_rows)
+    most = max(_AMPLE_SAMPLE_ROWS, each * size)
+    return max(_FEWEST_SAMPLE_ROWS, min(_SAMPLE_ROWS_PER_COMPONENT * size, most))
+
+
 def covering_more(model: Mixture, template: Mixture, sample: Rows) -> Mixture:
     """`model` with room for outcomes that the `sample` lacks: half a row of the even `template`."""
     share = jnp.full_like(model.weights, 0.5 / len(sample))
@@ -196,7 +201,9 @@ def refine(
     Those are labels, or rows of responsibilities, which then serve in every round.
     """
     shares = given if given.ndim == 2 else None
-    is_brief = not buckets.is_large(len(rows), count_parameters(model))
+    effort = Effort.USUAL if buckets.is_large(len(rows), count_parameters(model)) else Effort.BRIEF
+    if pseudo_row and model.n_components > kmeans.MANY_CENTRES:
+        effort = Effort.ROUGH
 
     def em_round(model: Mixture, from_given: Array) -> tuple[Mixture, Array]:
         own = rows
@@ -204,7 +211,7 @@ def refine(
             own = rows.edited(labels=jnp.where(from_given, given, -1))
             if rows.labels is not None:
                 own = rows.edited(labels=jnp.where(rows.labels < 0, own.labels, rows.labels))
-        seen, _ = full_pass(model, own, given=shares, is_brief=is_brief)
+        seen, _ = full_pass(model, own, given=shares, effort=effort)
         statistics = seen.statistics
         if pseudo_row:
             live = split(model.weights > 0, model.groups)

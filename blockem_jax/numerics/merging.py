@@ -7,9 +7,9 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Int
 
-from blockem_jax.numerics.control import take, zeros_from
+from blockem_jax.numerics.control import put, take, zeros_from
 
 T = TypeVar("T")
 
@@ -44,6 +44,19 @@ def merge(first: T, second: T) -> T:
         second,
         is_leaf=_has_own_rules,
     )
+
+
+def merge_at(total: T, index: Int[Array, "sets some"], parts: T) -> T:
+    """Merge `parts` into `total` at `index`, in which no one set names a place twice."""
+
+    def of_node(whole: Any, own: Any) -> Any:
+        if not _has_own_rules(whole):
+            return whole.at[index].add(own)
+        for number, places in enumerate(index):
+            whole = put(whole, places, take(whole, places).merge(take(own, number)))
+        return whole
+
+    return jax.tree.map(of_node, total, parts, is_leaf=_has_own_rules)
 
 
 def scale(statistics: T, factor: ArrayLike) -> T:

@@ -14,7 +14,7 @@ from blockem_jax.families.stacks import first_largest, normalise
 from blockem_jax.fitting.moves.slots import Slots
 from blockem_jax.models.mixture.health import are_scarce
 from blockem_jax.models.mixture.model import Mixture
-from blockem_jax.models.mixture.passes import all_scores, pass_width, with_kernels
+from blockem_jax.models.mixture.passes import Effort, all_scores, pass_width, with_kernels
 from blockem_jax.numerics.control import lane_max, replace
 from blockem_jax.numerics.elementary import weighted
 
@@ -35,7 +35,7 @@ def _costs(model: Mixture, rows: Rows) -> PerComponent:
         width = 2 * pass_width(kernels, [group.n_components for group in model.groups])
         return scan_tiles(partial(losses, kernels), rows, width).total
 
-    return with_kernels(model, rows, run, is_brief=True)
+    return with_kernels(model, rows, run, Effort.BRIEF)
 
 
 def with_drops(wide: Mixture, slots: Slots, rows: Rows, wanted: Mask) -> Mixture:

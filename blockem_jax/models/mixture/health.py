@@ -9,10 +9,18 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import fold
 from blockem_jax.families import protocols
 from blockem_jax.families.base import SPARE_ROWS, Mask
-from blockem_jax.models.base import Health
+from blockem_jax.families.kernel import Kernel
+from blockem_jax.families.stacks import first_largest
+from blockem_jax.models.base import Health, count_parameters
 from blockem_jax.models.mixture.parameters import MixtureParameters
-from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
+from blockem_jax.models.mixture.passes import (
+    Effort,
+    all_scores,
+    pass_width,
+    with_kernels,
+)
 from blockem_jax.models.mixture.update import Update
+from blockem_jax.numerics.buckets import is_large
 from blockem_jax.numerics.control import when
 from blockem_jax.programs.calls import program, staged
 
@@ -41,14 +49,18 @@ def _on_a_handful(update: Update, suspect: Array) -> Array:
     sizes = [group.n_components for group in groups]
     handful = np.repeat([group.traits.least_rows + SPARE_ROWS for group in groups], sizes)
     buckets = 16 * int(handful.max())
-    kernels = careful_kernels(update.model)
 
-    def occupancy(values: PyTree, weights: Array) -> Int[Array, "components buckets"]:
-        labels = jnp.argmax(all_scores(kernels, values), axis=0)
-        table = jnp.zeros((len(handful), buckets), jnp.int32)
-        return table.at[labels, row_hashes(values) % buckets].max((weights > 0).astype(jnp.int32))
+    def run(kernels: list[Kernel]) -> Array:
+        def occupancy(values: PyTree, weights: Array) -> Int[Array, "components buckets"]:
+            cells = first_largest(all_scores(kernels, values)), row_hashes(values) % buckets
+            table = jnp.zeros((len(handful), buckets), jnp.int32)
+            return table.at[cells].max((weights > 0).astype(jnp.int32))
 
-    occupied = fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
+        return fold(occupancy, update.rows, pass_width(kernels, sizes)) > 0
+
+    is_long = is_large(len(update.rows), count_parameters(update.model))
+    effort = Effort.ROUGH if is_long else Effort.BRIEF
+    occupied = with_kernels(update.model, update.rows, run, effort)
     return jnp.any(suspect & (jnp.sum(occupied, 1, jnp.int32) <= handful.astype(np.int32)))
 
 

@@ -1,5 +1,6 @@
 """The fused pass of a mixture: scores, normaliser, responsibilities and statistics, by tile."""
 
+import enum
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from blockem_jax.families.stacks import all_features, fast_kernels, normalise, s
 from blockem_jax.models.base import Expectation
 from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.numerics import buckets
-from blockem_jax.numerics.control import lane_max
+from blockem_jax.numerics.control import lane_max, take
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 from blockem_jax.programs.staging import (
     Branch,
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 # So few rows are quick on any kernel, and compiling only one saves more than the other could.
 _MOST_CAREFUL_ROWS = buckets.edge(1024)
+_MOST_ROUGH_ERROR = 2.0  # in nats
 
 
 class MixtureStatistics(NamedTuple):
@@ -41,24 +43,39 @@ def careful_kernels(model: MixtureParameters) -> list[Kernel]:
     return list(map(protocols.kernel, model.groups, logs))
 
 
-def with_kernels(
-    model: MixtureParameters, rows: Rows, run: Callable[[list[Kernel]], T], is_brief: bool = False
-) -> T:
-    """`run` on the fastest kernels that are accurate for the components of positive weight.
+class Effort(enum.Enum):
+    """What a pass asks of its kernels."""
 
-    Work that `is_brief` gains less from a second kernel than that takes to compile.
-    """
+    USUAL = enum.auto()
+    BRIEF = enum.auto()  # it gains less from a second kernel than that takes to compile
+    ROUGH = enum.auto()  # it needs only to tell which components matter to a row
+
+
+def with_kernels(
+    model: MixtureParameters,
+    rows: Rows,
+    run: Callable[[list[Kernel]], T],
+    effort: Effort = Effort.USUAL,
+) -> T:
+    """`run` on the fastest kernels that are accurate for the components of positive weight."""
     weights, kernels = split(model.weights, model.groups), []
-    is_brief |= rows.total_rows <= _MOST_CAREFUL_ROWS
+    is_brief = effort == Effort.BRIEF or rows.total_rows <= _MOST_CAREFUL_ROWS
     if not is_brief or any(group.traits.careful_is_slow for group in model.groups):
         kernels = fast_kernels(list(map(safe_log, weights)), model.groups, rows.survey)
     if not kernels:
         return run(careful_kernels(model))
-    doubts = [jnp.any(k.doubtful() & (own > 0)) for k, own in zip(kernels, weights, strict=True)]
+    doubts = [
+        jnp.any(k.doubtful() & (own > 0) & (effort != Effort.ROUGH or _is_far_off(k)))
+        for k, own in zip(kernels, weights, strict=True)
+    ]
     doubted = lane_max(jnp.any(jnp.stack(doubts)))
     if is_left_out(Branch.CENTRED, doubted):
         return run(kernels)
     return jax.lax.cond(doubted, lambda: run(careful_kernels(model)), partial(run, kernels))
+
+
+def _is_far_off(kernel: Kernel) -> Array:
+    return jnp.logical_not(kernel.rounding() < _MOST_ROUGH_ERROR)
 
 
 def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:
@@ -112,6 +129,14 @@ def tile_sums(
     return [kernel.sums(own_features, own_shares) for kernel, own_features, own_shares in parts]
 
 
+def sum_shapes(kernels: Sequence[Kernel], groups: Sequence[Family], rows: Rows) -> list[PyTree]:
+    def of_one_row() -> list[PyTree]:
+        shares = jnp.ones((sum(group.n_components for group in groups), 1), rows.dtype)
+        return tile_sums(kernels, groups, all_features(kernels, take(rows.stand_in, None)), shares)
+
+    return jax.eval_shape(of_one_row)
+
+
 def map_scores(
     model: MixtureParameters, rows: Rows, reduce: Callable[[Scores], Array], relative: bool = False
 ) -> Array:
@@ -135,11 +160,11 @@ def full_pass(
     rows: Rows,
     keep_normaliser: bool = False,
     given: Float[Array, "rows components"] | None = None,
-    is_brief: bool = False,
+    effort: Effort = Effort.USUAL,
 ) -> tuple[Expectation, Float[Array, " rows"] | None]:
     """One pass over the rows, and each row's log normaliser if asked for.
 
-    Responsibilities that are `given` replace the model's own. See `with_kernels` for `is_brief`.
+    Responsibilities that are `given` replace the model's own.
     """
     groups = model.groups
 
@@ -160,4 +185,4 @@ def full_pass(
         rounding = pass_rounding(model, kernels, rows)
         return Expectation(collect(kernels, sums), total, rounding), normaliser
 
-    return with_kernels(model, rows, run, is_brief)
+    return with_kernels(model, rows, run, effort)

@@ -16,9 +16,8 @@ from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import has_prior
 from blockem_jax.numerics.control import choose, is_traced, is_tracing, replace, when
-from blockem_jax.programs.calls import program
+from blockem_jax.solvers.audit import Audit
 from blockem_jax.solvers.base import (
-    Count,
     Ending,
     Flag,
     Proof,
@@ -26,11 +25,9 @@ from blockem_jax.solvers.base import (
     Rules,
     Solver,
     State,
-    exact_state,
     state_from,
 )
 from blockem_jax.solvers.block import phases, schedule
-from blockem_jax.solvers.block.audit import Audit
 from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
 from blockem_jax.solvers.block.focus import Focus, is_worthwhile
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
@@ -38,7 +35,7 @@ from blockem_jax.solvers.block.partial import Normaliser
 from blockem_jax.solvers.block.policies import Arm, Context, Controller
 from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
 from blockem_jax.solvers.block.schedule import Ledger, Plan
-from blockem_jax.solvers.status import Status, Verdict, first_true
+from blockem_jax.solvers.status import Verdict
 
 _DEFAULT_BUDGET = 0.125
 # If the default budget buys less of the gain than this, the components are moving together.
@@ -182,10 +179,8 @@ class BlockEM(Solver):
         return state.memory._replace(ledger=ledger, controller=refused.memory.controller)
 
     def finish(self, ending: Ending, last: State, rows: Rows) -> Ending:
-        audit = last.memory.audit
-        status, failed = _after_audit(ending, audit, self.safeguards.accept_tolerance)
-        state = when(failed, lambda: exact_state(audit.model, rows), ending.state)
-        return Ending(state, status, ending.tol, last.memory.controller)
+        ending = last.memory.audit.ending(ending, self.safeguards.accept_tolerance, rows)
+        return ending._replace(details=last.memory.controller)
 
     def _step(self, state: State, rows: Rows) -> tuple[State, Report]:
         return self.propose(state, rows) if self.timed else super()._step(state, rows)
@@ -307,15 +302,6 @@ class BlockEM(Solver):
             receipt=receipt,
         )
         return replace(proposed, memory=memory), report
-
-
-@program
-def _after_audit(ending: Ending, audit: Audit, tolerance: ArrayLike) -> tuple[Count, Flag]:
-    """The status, and whether it says that this audit or an earlier one failed."""
-    status = ending.status
-    is_latest = (status != Status.STOPPED_EARLY) & (status != Status.INVALID_INPUT)
-    failed = is_latest & audit.fails(ending.state, tolerance) | (status == Status.AUDIT_FAILED)
-    return first_true([(failed, Status.AUDIT_FAILED)], status), failed
 
 
 def _of_kind(value: object, kind: type, name: str) -> Any:

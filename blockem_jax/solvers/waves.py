@@ -1,0 +1,228 @@
+"""The default solver on large mixtures: waves of sparse rounds, between exact ones.
+
+An exact round audits the wave before it, and makes the lists for the next. Only the step that
+follows it shows what full EM has left to gain, so only that step counts for the stop rule.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from blockem_jax.data.ordered import Order
+from blockem_jax.data.rows import Rows
+from blockem_jax.models.base import LatentModel, Scalar, count_parameters
+from blockem_jax.models.mixture import sparse
+from blockem_jax.models.mixture.lists import Lists, by_likeness, make_lists
+from blockem_jax.models.mixture.parameters import MixtureParameters
+from blockem_jax.numerics import buckets, hardware
+from blockem_jax.numerics.control import choose, replace, when
+from blockem_jax.numerics.elementary import epsilon
+from blockem_jax.programs.calls import program, staged
+from blockem_jax.programs.staging import Branch
+from blockem_jax.solvers import hurrying
+from blockem_jax.solvers.audit import Audit
+from blockem_jax.solvers.base import (
+    Count,
+    Ending,
+    Flag,
+    Proof,
+    Report,
+    State,
+    exact_state,
+    state_from,
+)
+from blockem_jax.solvers.hurrying import Step
+from blockem_jax.solvers.status import Verdict, first_true
+
+_FEWEST_COMPONENTS, _FEWEST_ROWS, _LEAST_WORK = 96, 2**14, 2**26
+# Lists pay if they hold at most this share of the pairs, and freeze at most this of the weight.
+_MOST_WORK, _MOST_FROZEN = 0.4, 0.25
+_MOST_ROUNDING = 400  # in epsilons
+_FIRST_GAP, _LONGEST_GAP = 8, 64
+_FIRST_WAIT = 16
+_LISTINGS_FOR_AN_ORDER = 4
+# Waves grow while the bound misses less than this share of their gain, and shrink past that one.
+_CLOSE, _FAR = 0.25, 1.0
+# A wave has run its course once a step gains this share of its first.
+_SPENT = 1e-3
+
+
+class Pace(NamedTuple):
+    """When the next lists are due."""
+
+    pays: Flag  # if not, rounds are dense until then
+    left: Count  # rounds until then
+    gap: Count
+    listings: Count
+    first_gain: Scalar  # of the step from the last exact state
+
+
+class Wave(NamedTuple):
+    steps: Any  # the memory of `hurrying`
+    lists: Lists
+    pace: Pace
+    audit: Audit
+    objective: Scalar  # of the state that the lists are for
+
+
+def suits(model: LatentModel, rows: Rows) -> bool:
+    return (
+        isinstance(model, MixtureParameters)
+        and model.engine.has_statistics
+        and model.n_components >= _FEWEST_COMPONENTS
+        and rows.source.is_resident
+        and rows.total_rows
+        > buckets.edge(max(_FEWEST_ROWS, _LEAST_WORK // count_parameters(model)))
+        and hardware.on_cpu()
+        and jax.process_count() == 1  # no one process could write the lists to a checkpoint
+    )
+
+
+_by_likeness = staged(Branch.CENTRED)(by_likeness)
+_make_lists = staged(Branch.CENTRED)(make_lists)
+_following = program(sparse.following)
+
+
+@program
+def _sparse_state(model: Any, rows: Rows, lists: Lists, exact: Flag) -> State:
+    return replace(state_from(model, sparse.sparse_pass(model, rows, lists), rows), exact=exact)
+
+
+def _listed_state(model: Any, rows: Rows, order: Order) -> tuple[State, Lists]:
+    lists = _make_lists(model, rows, order)
+    state = _sparse_state(model, rows, lists, np.True_)
+    return when(_are_rough(lists), lambda: exact_state(model, rows), state), lists
+
+
+@program
+def _are_rough(lists: Lists) -> Flag:
+    """Whether so much was frozen at rough scores that the objective is not exact."""
+    return lists.rounding > _MOST_ROUNDING * epsilon(lists.rounding)
+
+
+def start(model: Any, rows: Rows, steps: Any) -> State:
+    state, lists = _listed_state(model, rows, _by_likeness(model, rows))
+    return replace(state, memory=_first_wave(state, lists, rows, steps))
+
+
+@program
+def _first_wave(state: State, lists: Lists, rows: Rows, steps: Any) -> Wave:
+    pays = _pay(lists, rows)
+    gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
+    pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
+    return Wave(steps, lists, pace, Audit.of(state), state.objective)
+
+
+def _pay(lists: Lists, rows: Rows) -> Flag:
+    frozen = jnp.sum(lists.frozen.counts) / rows.total_weight
+    return (lists.work <= _MOST_WORK) & (frozen <= _MOST_FROZEN) & ~_are_rough(lists)
+
+
+class Plan(NamedTuple):
+    reorders: Flag
+    relists: Flag
+    is_sparse: Flag
+    is_dense: Flag
+
+
+def propose(state: State, rows: Rows) -> tuple[State, Report]:
+    wave, bare = state.memory, replace(state, memory=None)
+    step = hurrying.next_step(replace(state, memory=wave.steps), rows, _may_leap(wave.pace))
+    plan, model = _plan(wave.pace, wave.objective, state.objective, step.by_windows), step.model
+    order = when(plan.reorders, lambda: _by_likeness(model, rows), wave.lists.order)
+
+    def sparsely() -> tuple[State, Lists]:
+        lists = _following(wave.lists, state.model, model, rows)
+        return _sparse_state(model, rows, lists, np.False_), lists
+
+    after = when(plan.relists, lambda: _listed_state(model, rows, order), (bare, wave.lists))
+    after = when(plan.is_sparse, sparsely, after)
+    proposed = when(plan.is_dense, lambda: exact_state(model, rows), after[0])
+    return _account(state, step, plan, proposed, after[1], rows)
+
+
+@program
+def _may_leap(pace: Pace) -> Flag:
+    """A leap that is refused would waste the pass that makes the lists."""
+    return pace.left > 0
+
+
+@program
+def _plan(pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag) -> Plan:
+    # A checkpoint that holds no lists resumes with those of its start.
+    relists = (pace.left <= 0) | (pace.pays & (by_windows | (listed_for != objective)))
+    is_due = pace.listings % _LISTINGS_FOR_AN_ORDER == 0
+    return Plan(
+        relists & (is_due | ~pace.pays), relists, ~relists & pace.pays, ~relists & ~pace.pays
+    )
+
+
+@program
+def _account(
+    state: State, step: Step, plan: Plan, proposed: State, lists: Lists, rows: Rows
+) -> tuple[State, Report]:
+    wave, report = state.memory, step.report
+    gain = proposed.objective - state.objective
+    audit, failed = wave.audit.after(
+        proposed, jnp.where(proposed.exact, 0, jnp.maximum(gain, 0)), 0.0
+    )
+    pace = wave.pace._replace(
+        left=wave.pace.left - 1,
+        first_gain=jnp.where(state.exact, report.progress, wave.pace.first_gain),
+    )
+    is_spent = report.progress <= jnp.maximum(
+        _SPENT * pace.first_gain, 16 * report.progress_rounding
+    )
+    pace = pace._replace(left=jnp.where(pace.pays & is_spent, 0, pace.left))
+    # A step gains about twice what it adds to Q. The rest had been hidden from the bound.
+    missed = gain - 2 * report.progress - state.rounding - proposed.rounding
+    pace = choose(
+        plan.relists, _renewed(pace, _pay(lists, rows), missed, wave.audit.certified), pace
+    )
+
+    # Q certifies a step only if the lists are sound, and a bound that falls says that they are not.
+    fell = (
+        plan.is_sparse & (gain < -state.rounding - proposed.rounding) & state.model.engine.ascends
+    )
+    is_bound = ~(state.exact & proposed.exact) & (report.proof == Proof.Q_AND_OBJECTIVE)
+    report = report._replace(
+        proof=jnp.where(is_bound, jnp.int32(Proof.Q_OR_OBJECTIVE), report.proof),
+        progress=jnp.where(state.exact, report.progress, 0),
+        progress_rounding=jnp.where(state.exact, report.progress_rounding, 0),
+        completes_cycle=state.exact,
+        veto=first_true([(failed, Verdict.AUDIT_FAILED), (fell, Verdict.OBJECTIVE_FELL)], 0),
+    )
+    steps = hurrying.without_secant(step.memory, proposed.exact & ~state.exact)
+    return replace(proposed, memory=Wave(steps, lists, pace, audit, proposed.objective)), report
+
+
+def _renewed(pace: Pace, pays: Flag, missed: Scalar, gained: Scalar) -> Pace:
+    gap = jnp.select(
+        [~pays, ~pace.pays, missed < _CLOSE * gained, missed > _FAR * gained],
+        [
+            jnp.maximum(2 * pace.gap, _FIRST_WAIT),
+            jnp.int32(_FIRST_GAP),
+            jnp.minimum(2 * pace.gap, _LONGEST_GAP),
+            jnp.maximum(pace.gap // 2, _FIRST_GAP // 2),
+        ],
+        pace.gap,
+    )
+    return pace._replace(pays=pays, left=gap, gap=gap, listings=pace.listings + 1)
+
+
+def recover(state: State, refused: State) -> Wave:
+    wave = state.memory
+    steps = hurrying.recover(state.model, wave.steps, refused.memory.steps)
+    # If a plain step was refused, the lists may be at fault.
+    retries = hurrying.was_leap(refused.memory.steps) | ~wave.pace.pays
+    return wave._replace(
+        steps=steps, pace=wave.pace._replace(left=jnp.where(retries, wave.pace.left, 0))
+    )
+
+
+def finish(ending: Ending, last: State, rows: Rows) -> Ending:
+    state, wave = ending.state, last.memory
+    state = when(~state.exact, lambda: _listed_state(state.model, rows, wave.lists.order)[0], state)
+    return wave.audit.ending(ending._replace(state=state), 0.0, rows)
