@@ -25,9 +25,9 @@ class Auto(Solver):
     """The solver that `fit` uses unless told otherwise.
 
     It is plain EM until that slows down. Then, on large data, one round runs some window epochs,
-    and after that each round adds a quasi-Newton leap to the EM step. Every round is gated on the
-    exact objective, and the fit ends at a fixed point of full EM. `history.receipt.method` says
-    what each round ran.
+    and after that each round adds a quasi-Newton leap to the EM step. On a large mixture, most rounds
+    score each row only under the components that matter to it. The fit ends at a fixed point of
+    full EM, with its exact objective. `history.receipt.method` says what each round ran.
     """
 
     def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:

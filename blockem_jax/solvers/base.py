@@ -137,7 +137,7 @@ class Rules(Record):
     - `stall_patience`: how many rounds in a row must gain under `tol` before it converges.
     - `accept_tolerance`: by how much the objective may fall, beyond rounding.
     - `reaches_fixed_point`: whether a converged fit lies on a fixed point of full EM.
-    - `always_exact`: whether every state is `exact`. If not, the fit ends with a full pass.
+    - `always_exact`: whether the fit needs no last full pass to make its result `exact`.
     - `needs_passes`: whether it goes over the same rows again, as an endless stream cannot.
     - `eager`: whether rounds must run from Python, and not as one compiled program.
     - `piecewise`: whether `start` and `propose` do all their work in compiled functions. The host

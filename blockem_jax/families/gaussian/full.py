@@ -20,6 +20,7 @@ from blockem_jax.families.gaussian.holes import FastMissing
 from blockem_jax.families.gaussian.missing import MissingFull
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import Matrices, log_peak
+from blockem_jax.families.gaussian.wide import WideFull
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent
 from blockem_jax.families.priors import NormalInverseWishart, require_prior
 from blockem_jax.families.survey import Survey
@@ -32,8 +33,7 @@ from blockem_jax.programs.staging import (
     rarely,
 )
 
-# Beyond this, a tile of pairwise products no longer fits in cache.
-_MOST_FAST_COLUMNS = 160
+_MOST_PAIRED_COLUMNS = 128
 _COPIES_IN_A_ROUND = 60
 _FEW_COMPONENTS = 8
 
@@ -164,8 +164,9 @@ class Gaussian(AbstractGaussian):
     def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> Kernel | None:
         if self.missing:
             return FastMissing.of(self.mean, self.covariance, log_weights)
-        if self.dim > _MOST_FAST_COLUMNS:
-            return None
+        if self.dim > _MOST_PAIRED_COLUMNS:
+            parts = vars(self.kernel(log_weights))
+            return WideFull(**parts, centre=survey.centre) if hardware.on_cpu() else None
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 
     def _column_floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
