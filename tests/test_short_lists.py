@@ -9,6 +9,7 @@ from scipy.special import logsumexp, xlogy
 import blockem_jax as bem
 from blockem_jax.models.mixture import lists as listing
 from blockem_jax.models.mixture import sparse
+from blockem_jax.numerics.control import replace
 from blockem_jax.solvers import auto, waves
 from tests import support
 from tests.family_cases import CASES
@@ -143,6 +144,24 @@ def test_a_fit_that_is_cut_short_has_an_exact_objective_and_resumes_bit_for_bit(
     assert_close(cut.objective, support.objective(cut.model, x), 1e-6)
     resumed = bem.fit(start, x, max_rounds=12, tol=None, checkpoint=checkpoint)
     assert_close(resumed.model, bem.fit(start, x, max_rounds=12, tol=None).model, 0)
+
+
+@pytest.mark.slow
+def test_rounding_never_fails_an_audit():
+    start, x = lattice(N_ROWS, gap=3.0)
+    result = bem.fit(start, x, max_rounds=400, tol=None)
+    assert result.status == bem.Status.MAX_ROUNDS
+    assert np.mean(result.history.objective_exact) < 0.5
+
+
+@pytest.mark.slow
+def test_a_checkpoint_without_its_own_lists_makes_them_anew():
+    start, x = lattice(N_ROWS)
+    solver = bem.Auto()
+    later = solver.init(support.textbook_em(start, x, 2), x)
+    state, _ = solver.step(replace(later, memory=solver.init(start, x).memory), x)
+    assert state.exact
+    assert_close(state.objective, support.objective(state.model, x), 1e-6)
 
 
 def test_a_few_rows_apart_keep_their_component():

@@ -1,5 +1,7 @@
 """The default solver."""
 
+from typing import ClassVar
+
 from jaxtyping import PRNGKeyArray, PyTree
 
 from blockem_jax.data.rows import Rows
@@ -25,10 +27,12 @@ class Auto(Solver):
     """The solver that `fit` uses unless told otherwise.
 
     It is plain EM until that slows down. Then, on large data, one round runs some window epochs,
-    and after that each round adds a quasi-Newton leap to the EM step. On a large mixture, most rounds
-    score each row only under the components that matter to it. The fit ends at a fixed point of
-    full EM, with its exact objective. `history.receipt.method` says what each round ran.
+    and after that each round adds a quasi-Newton leap to the EM step. On a large mixture, most
+    rounds score each row only under the components that matter to it. The fit ends at a fixed point
+    of full EM, with its exact objective. `history.receipt.method` says what each round ran.
     """
+
+    _takes_lists: ClassVar[bool] = True
 
     def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
         if rows.source.is_endless:
@@ -42,7 +46,7 @@ class Auto(Solver):
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         memory = hurrying.first_memory(model, rows, key)
-        if waves.suits(model, rows):
+        if self._takes_lists and waves.suits(model, rows):
             return waves.start(model, rows, memory)
         return replace(exact_state(model, rows), memory=memory)
 
@@ -59,3 +63,9 @@ class Auto(Solver):
 
     def finish(self, ending: Ending, last: State, rows: Rows) -> Ending:
         return waves.finish(ending, last, rows) if isinstance(last.memory, waves.Wave) else ending
+
+
+class DenseAuto(Auto):
+    """For callers that compare objectives between rounds, which sparse rounds only bound."""
+
+    _takes_lists: ClassVar[bool] = False

@@ -165,9 +165,8 @@ def _account(
 ) -> tuple[State, Report]:
     wave, report = state.memory, step.report
     gain = proposed.objective - state.objective
-    audit, failed = wave.audit.after(
-        proposed, jnp.where(proposed.exact, 0, jnp.maximum(gain, 0)), 0.0
-    )
+    # Falls count too, or the bound's rounding would add up to a gain.
+    audit, failed = wave.audit.after(proposed, jnp.where(proposed.exact, 0, gain), state.rounding)
     pace = wave.pace._replace(
         left=wave.pace.left - 1,
         first_gain=jnp.where(state.exact, report.progress, wave.pace.first_gain),
@@ -225,4 +224,4 @@ def recover(state: State, refused: State) -> Wave:
 def finish(ending: Ending, last: State, rows: Rows) -> Ending:
     state, wave = ending.state, last.memory
     state = when(~state.exact, lambda: _listed_state(state.model, rows, wave.lists.order)[0], state)
-    return wave.audit.ending(ending._replace(state=state), 0.0, rows)
+    return wave.audit.ending(ending._replace(state=state), last.rounding, rows)

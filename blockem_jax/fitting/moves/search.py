@@ -27,7 +27,7 @@ from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import choose, lane_max, when
 from blockem_jax.programs.calls import program_with_static
 from blockem_jax.programs.staging import Branch
-from blockem_jax.solvers.auto import Auto
+from blockem_jax.solvers.auto import DenseAuto
 from blockem_jax.solvers.base import Count, Flag
 from blockem_jax.solvers.status import has_failed
 
@@ -87,7 +87,7 @@ def _search(
         rows = rows.edited(
             labels=jnp.where(rows.labels < 0, -1, jnp.asarray(slots.own)[rows.labels])
         )
-    task = Task(*Auto().configure(start, rows), rows, _TOL, None, False, None)
+    task = Task(*DenseAuto().configure(start, rows), rows, _TOL, None, False, None)
     plain, sphered = _standardised(model, rows)
 
     def next_step(now: _Progress) -> _Progress:
