@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy import optimize, stats
 from scipy.special import logsumexp, softmax
+from sklearn.decomposition import FactorAnalysis
 
 import blockem_jax as bem
 from benchmarks import peers, problems
@@ -116,6 +117,14 @@ def wide_product():
     return _miss(result, best, best)
 
 
+def low_rank():
+    rng = np.random.default_rng(0)
+    x = np.float32(rng.normal(rng.normal(size=(20_000, 3)) @ rng.normal(size=(3, 100))))
+    result = bem.fit(bem.init(bem.LowRankGaussian.using(rank=3), x, 1), x, bem.EM())
+    best = FactorAnalysis(3, tol=1e-6, svd_method="lapack").fit(np.float64(x)).score(np.float64(x))
+    return _miss(result, best, best)
+
+
 def learned():
     x = gumbel_rows()
     result = bem.fit(bem.Mixture([1.0], bem.Learned([Gumbel(1.0, 1.0)])), x, bem.EM())
@@ -163,7 +172,7 @@ def checks():
             found[f"{kind} round, {kernel}"] = partial(gaussian_round, shape, spread)
         found[f"{kind} round, vmap"] = partial(gaussian_round, shape, 8.0, batched=True)
     found |= {name: partial(family, name) for name in CASES}
-    others = (online, missing_values, wide_product, learned, spectrum, chain)
+    others = (online, missing_values, wide_product, low_rank, learned, spectrum, chain)
     return found | {check.__name__.replace("_", " "): check for check in others}
 
 

@@ -40,6 +40,7 @@ def test_reaches_a_fixed_point_of_em_in_far_fewer_rounds(solver):
 
 
 @accelerated
+@pytest.mark.slow
 def test_leaps_do_not_depend_on_units(solver):
     start, x = slow_problem()
     units = np.float32([2**-12, 2**12])
@@ -85,6 +86,7 @@ def test_squarem_speeds_up_a_users_model():
 
 
 @accelerated
+@pytest.mark.slow
 def test_a_broken_m_step_is_still_reported(solver):
     result = support.failing_fit(Saboteur.start(TRIANGLE + 1, 3, 5.0), overlapping()[1], solver)
     assert result.status == Status.NO_UPDATE

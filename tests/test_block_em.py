@@ -88,6 +88,7 @@ def test_work_follows_the_budget(fraction):
 
 
 @pytest.mark.parametrize("skip", [2, 9])
+@pytest.mark.slow
 def test_no_block_starves(skip):
     schedule = Schedule(max_skip_rounds=skip, full_refresh_interval=None, schedule_wave_rounds=50)
     active = np.asarray(run(bem.BlockEM(0.1, schedule=schedule), 45).history.receipt.active)
@@ -170,6 +171,7 @@ def sabotaged(*cues, guards=None, max_rounds=100, **named_cues):
 @pytest.mark.parametrize(
     ("error", "verdict"), [(3.0, Verdict.OBJECTIVE_FELL), (-1.0, Verdict.CANDIDATE_NOT_FINITE)]
 )
+@pytest.mark.slow
 def test_rejections_restore_everything_then_escape_then_stop(error, verdict):
     _, good = sabotaged(max_rounds=1)
     _, result = sabotaged(1, error)

@@ -59,6 +59,7 @@ def test_a_controlled_fit_converges_and_warm_starts_the_next():
     assert not np.array_equal(jax.tree.leaves(first.details)[2], jax.tree.leaves(controller())[2])
 
 
+@pytest.mark.slow
 def test_both_cost_models_charge_more_for_full_covariances():
     rng = np.random.default_rng(0)
     groups = [support.mixture(f, rng.normal(size=(2, 40))).components for f in support.FAMILIES[:2]]

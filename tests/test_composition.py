@@ -108,6 +108,7 @@ def test_unlike_families_share_rows_that_only_one_supports_and_have_their_own_co
     assert_close(receipt.selected_cost, np.asarray(receipt.active) @ [1, 10], 0)
 
 
+@pytest.mark.slow
 def test_init_gives_each_family_its_components():
     x, labels = clusters([0, 30, 60], 600)
     start = bem.init([bem.DiagonalGaussian, bem.Laplace], x, [2, 1], key=KEY)

@@ -30,6 +30,7 @@ def tied(family, dtype=np.float32):
     return bem.Mixture(start.weights, family(mean, spread[0], tied=True)), x
 
 
+@pytest.mark.slow
 def test_tied_covariance_matches_scikit_learn(x64):
     start, x = tied(bem.Gaussian, np.float64)
     given = {"weights_init": start.weights, "means_init": start.components.mean}

@@ -27,6 +27,7 @@ from tests.toys import Saboteur
         (bem.SphericalGaussian, "spherical"),
     ],
 )
+@pytest.mark.slow
 def test_ten_rounds_match_scikit_learn(family, kind):
     start, x = overlapping(family, dtype=np.float64)
     parts = start.components
@@ -145,6 +146,7 @@ def partway(model, statistics, rows, share):
     return jax.tree.map(lambda old, new: old + share * (new - old), model, target)
 
 
+@pytest.mark.slow
 def test_exact_mode_takes_the_best_candidate_and_generalized_the_first_that_rises():
     start, x = overlapping(bem.DiagonalGaussian, 400)
 

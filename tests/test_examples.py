@@ -57,6 +57,7 @@ def test_gene_frequency_is_the_maximum_likelihood_one(solver):
     np.testing.assert_allclose(result.model.frequency, best.x, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_hidden_markov_model_sums_over_paths_and_recovers_its_parameters():
     truth = hidden_markov.TRUTH
     data = hidden_markov.simulate(truth, 1500, 12)
@@ -82,6 +83,7 @@ def test_examples_use_only_public_names():
     assert "from blockem_jax" not in text
 
 
+@pytest.mark.slow
 def test_a_solver_of_your_own_is_quicker_than_em_and_its_result_can_be_saved(tmp_path):
     (start, x), path = overlapping(bem.DiagonalGaussian), tmp_path / "result"
     plain, result = (bem.fit(start, x, s) for s in (bem.EM(), overrelaxed.Overrelaxed()))
@@ -95,6 +97,7 @@ def test_a_solver_of_your_own_is_quicker_than_em_and_its_result_can_be_saved(tmp
     assert_close(bem.load(path), result, 0)
 
 
+@pytest.mark.slow
 def test_a_shared_parameter_is_counted_once_and_accelerated():
     start, x = shared_variance.START, shared_variance.simulate(5000)
     plain, result = bem.fit(start, x, bem.EM()), bem.fit(start, x)

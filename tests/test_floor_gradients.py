@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blockem_jax as bem
-from tests.support import clusters, slow
+from tests.support import clusters
 from tests.test_gradients import assert_matches_differences
 
 # Two clusters that are thin along a slanted direction, and broad across it.
@@ -25,15 +25,16 @@ def summary(model, points):
 @pytest.mark.parametrize(
     ("family", "least", "options"),
     [
-        slow(bem.Gaussian, 1.0, {}),
-        slow(bem.Gaussian, 9.0, {}),
-        slow(bem.Gaussian, 1.0, {"tied": True}),
+        (bem.Gaussian, 1.0, {}),
+        (bem.Gaussian, 9.0, {}),
+        (bem.Gaussian, 1.0, {"tied": True}),
         (bem.DiagonalGaussian, 2.0, {}),
-        slow(bem.SphericalGaussian, 9.0, {}),
-        slow(bem.StudentT, 1.0, {}),
+        (bem.SphericalGaussian, 9.0, {}),
+        (bem.StudentT, 1.0, {}),
     ],
     ids=["one direction", "both", "tied", "diagonal", "spherical", "StudentT"],
 )
+@pytest.mark.slow
 def test_min_variance(x64, family, least, options):
     def score(inputs):
         result = fitted(family, inputs["x"], min_variance=inputs["least"], **options)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blockem_jax as bem
-from tests.support import assert_close, clusters, mixture, slow
+from tests.support import assert_close, clusters, mixture
 
 RNG = np.random.default_rng(0)
 
@@ -69,7 +69,8 @@ WIDTHS = {
 }
 
 
-@pytest.mark.parametrize("family", [bem.Gaussian, *(slow(own) for own in list(WIDTHS)[1:])])
+@pytest.mark.parametrize("family", WIDTHS)
+@pytest.mark.slow
 def test_a_heap_is_as_wide_as_rounding(family):
     x = heaped()
     result = bem.fit(bem.init(family, x, 2, labels=np.arange(200) // 100), x)

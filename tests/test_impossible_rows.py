@@ -31,6 +31,7 @@ PARTS = {
 
 
 @pytest.mark.parametrize(("method", "streamed"), [("kmeans", False), ("random", True)])
+@pytest.mark.slow
 def test_a_start_allows_an_outcome_that_its_sample_missed(method, streamed):
     data = once()
     data = bem.Stream.of(data) if streamed else data

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 import blockem_jax as bem
 from tests.family_cases import Gumbel, gumbel_rows
-from tests.support import assert_close, slow
+from tests.support import assert_close
 
 X = gumbel_rows()
 ADAM = optax.adam(0.05)
@@ -32,9 +32,10 @@ def maximum():
 
 @pytest.mark.parametrize(
     ("solver", "optimiser"),
-    [(None, None), (None, ADAM), slow(bem.BlockEM(0.5), None), slow(bem.WindowEM(3, 3), None)],
+    [(None, None), (None, ADAM), (bem.BlockEM(0.5), None), (bem.WindowEM(3, 3), None)],
     ids=["L-BFGS", "Adam", "BlockEM", "WindowEM"],
 )
+@pytest.mark.slow
 def test_a_module_with_a_log_prob_reaches_the_maximum(maximum, solver, optimiser):
     result = bem.fit(start(optimiser), X, solver)
     module = result.model.components.module
@@ -43,6 +44,7 @@ def test_a_module_with_a_log_prob_reaches_the_maximum(maximum, solver, optimiser
     assert_close(np.r_[module.location, module.log_scale], maximum.x[1:], 0.02)
 
 
+@pytest.mark.slow
 def test_steps_that_do_not_climb_are_undone_with_their_optimiser_state():
     wild = start(optax.adam(1e4), steps=2)
     result = bem.fit(wild, X, bem.EM(), max_rounds=3, tol=None)

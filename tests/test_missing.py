@@ -30,6 +30,7 @@ def observed_log_prob(weights, means, matrices, x):
 
 
 @every_family
+@pytest.mark.slow
 def test_a_gaussian_fit_maximises_the_likelihood_of_the_observed_cells(family):
     x, labels = holed()
     result = bem.fit(bem.init(family, x, 2, key=KEY, missing=True), x, tol=1e-8)
@@ -97,6 +98,7 @@ def test_many_rows_with_holes_match_the_textbook_however_collinear(last_noise, t
     assert_close(parameters(bem.m_step(model, bem.e_step(model, x)[0], x)), stepped, tolerance)
 
 
+@pytest.mark.slow
 def test_rows_with_holes_are_scored_under_vmap_and_grad():
     model, x = many_holes(1.0)
     both = np.stack([x, np.nan_to_num(x)])

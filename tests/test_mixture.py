@@ -31,6 +31,7 @@ def random_model(family, dim, spread=2.0, seed=0):
         (bem.SphericalGaussian, 3),
     ],
 )
+@pytest.mark.slow
 def test_scores_and_one_update_match_scipy_on_both_kernels(family, dim):
     for spread in (2.0, 3000.0):  # far-apart clusters take the centred kernel
         model = random_model(family, dim, spread)
@@ -115,6 +116,7 @@ def test_models_are_immutable():
 
 
 @every_family
+@pytest.mark.slow
 def test_min_variance_holds_in_every_direction(family):
     x, _ = support.clusters([[0, 0], [9, 9]], 400, sd=0.01)
     x += np.random.default_rng(1).normal(size=(400, 1)).astype(np.float32) * 0.3

@@ -39,6 +39,7 @@ def test_moves_never_return_less_and_obey_a_cap_on_rounds():
     assert searched(max_rounds=3, tol=None).gain_from_moves == 0
 
 
+@pytest.mark.slow
 def test_an_easy_problem_compiles_no_moves_and_needs_no_key():
     x, _ = clusters(9 * TRIANGLE, 300)
     with compilations() as names:

@@ -54,11 +54,12 @@ def test_padding_changes_no_fit(name):
     ("n_rows", "size", "options"),
     [
         (333, 5, {"tied": True}),
-        slow(333, 3, {"method": "random"}),
-        slow(9001, 3, {}),
-        slow(333, 3, {"labels": np.r_[0, 1, 2, [-1] * 330], "sample_weight": np.arange(333) % 4}),
+        (333, 3, {"method": "random"}),
+        (9001, 3, {}),
+        (333, 3, {"labels": np.r_[0, 1, 2, [-1] * 330], "sample_weight": np.arange(333) % 4}),
     ],
 )
+@pytest.mark.slow
 def test_padding_changes_no_start(n_rows, size, options):
     x, _ = clusters(3 * TRIANGLE, n_rows)
 
@@ -68,6 +69,7 @@ def test_padding_changes_no_start(n_rows, size, options):
     assert_close(start(KEY), jax.jit(start)(KEY), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_spare_component_does_not_hold_up_a_tied_variance():
     x, _ = clusters([0.0], 100, sd=0.01)
     far = bem.Mixture([1.0], bem.DiagonalGaussian([[1e6]], [[1e12]], tied=True))
@@ -146,7 +148,7 @@ def lines(monkeypatch):
 
     def counted(call, *others):
         executable = compiled(call, *others)
-        found.append((call.function.__name__, executable.lines))
+        found.append((dict(call.static).get("work", call.function).__name__, executable.lines))
         return executable
 
     jax.clear_caches()
@@ -154,6 +156,7 @@ def lines(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_many_like_columns_compile_like_two_and_keep_their_own_parts(lines):
     totals = []
     for table in (survey(2), survey(60)):
@@ -186,8 +189,9 @@ def test_packing_changes_no_fit_with_frozen_parts_validation_or_windows():
 
 @pytest.mark.parametrize(
     ("family", "most"),
-    [pytest.param(bem.Gaussian, 11_000, marks=pytest.mark.quick), slow(bem.DiagonalGaussian, 8000)],
+    [pytest.param(bem.Gaussian, 11_000, marks=pytest.mark.quick), (bem.DiagonalGaussian, 8000)],
 )
+@pytest.mark.slow
 def test_a_first_call_compiles_few_and_short_programs(lines, family, most):
     x, _ = clusters(3 * np.eye(4)[:3], 180)
     with compilations() as names:

@@ -13,7 +13,7 @@ from blockem_jax.numerics.control import replace
 from blockem_jax.solvers import auto, waves
 from tests import support
 from tests.family_cases import CASES
-from tests.support import assert_close, compilations, lattice, mixture, slow
+from tests.support import assert_close, compilations, lattice, mixture
 
 N_ROWS = 20_000
 
@@ -105,7 +105,8 @@ MODELS = {name: lambda name=name: _of_case(name) for name in CASES if name not i
 }
 
 
-@pytest.mark.parametrize("name", [name if name == "Poisson" else slow(name) for name in MODELS])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_bound_touches_the_objective_and_rises_under_it(name, monkeypatch):
     monkeypatch.setattr(listing, "_MOST_GROUPS", 1)
     monkeypatch.setattr(listing, "_GROUP", 3)
@@ -121,6 +122,7 @@ def test_the_bound_touches_the_objective_and_rises_under_it(name, monkeypatch):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_the_default_ends_at_a_fixed_point_of_full_em_with_few_full_passes():
     start, x = lattice(N_ROWS)
     jax.clear_caches()

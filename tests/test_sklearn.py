@@ -59,6 +59,7 @@ def test_em_from_the_same_start_gives_the_same_numbers(kind, reg_covar):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_a_large_ridge_lowers_the_objective_without_failing_the_default_solver():
     tight = mixture.GaussianMixture(3, random_state=0).fit(IRIS)
     options = explicit(
@@ -74,6 +75,7 @@ def test_a_large_ridge_lowers_the_objective_without_failing_the_default_solver()
     assert_close(ours.means_, mixture.GaussianMixture(**options).fit(IRIS).means_, 2e-3)
 
 
+@pytest.mark.slow
 def test_default_fits_are_no_worse():
     for x in (IRIS, load_wine().data[:, :4]):
         ours, theirs = (
@@ -83,6 +85,7 @@ def test_default_fits_are_no_worse():
         assert ours > theirs - 1e-3
 
 
+@pytest.mark.slow
 def test_many_rows_in_float32_are_scored_as_scikit_learn_scores_them():
     x = np.float32(np.tile(IRIS, (60, 1)))
     ours = GaussianMixture(solver=bem.EM(), **explicit("diag")).fit(x)
@@ -92,6 +95,7 @@ def test_many_rows_in_float32_are_scored_as_scikit_learn_scores_them():
     np.testing.assert_array_equal(ours.predict(x), theirs.predict(x))
 
 
+@pytest.mark.slow
 def test_pipelines_grids_and_pickles():
     x, _ = clusters(4 * np.c_[TRIANGLE, TRIANGLE], 240, dtype=float)
     pipeline = make_pipeline(StandardScaler(), GaussianMixture(random_state=0))

@@ -31,6 +31,7 @@ def test_a_solver_that_cannot_fit_in_memory_is_refused(solver, match, monkeypatc
         bem.fit(start, x, solver)
 
 
+@pytest.mark.slow
 def test_a_window_epoch_takes_time_in_proportion_to_its_blocks():
     sites = np.random.default_rng(0).random((16_000, 21), np.float32)
 

@@ -49,6 +49,7 @@ def test_folding_shares_mirror_cells_but_not_half_way_ones(paths):
     )
 
 
+@pytest.mark.slow
 def test_a_streamed_window_fit_and_the_default_reach_the_maximum(paths, monkeypatch, tmp_path):
     monkeypatch.setattr(reading, "_SLAB_BYTES", (1000, 1000))
     sites, start = sfs.read_saf(paths[1]), sfs.Spectrum.uniform(7)
@@ -111,6 +112,7 @@ def test_the_command_writes_every_format_and_starts_from_each(paths, tmp_path, c
     assert_close(np.loadtxt(tmp_path / "end.realsfs"), np.load(tmp_path / "end.npy").ravel(), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_folds_and_resamples(paths, capfd):
     options = [
         "--fold",
@@ -144,6 +146,7 @@ def test_the_command_names_bad_input_and_prints_no_spectrum(paths, tmp_path, cap
         assert cause in errors
 
 
+@pytest.mark.slow
 def test_windows_stop_alike_in_both_precisions_when_nearly_all_sites_are_in_one_bin():
     rng, shown = np.random.default_rng(0), 0.005 + 0.99 * np.arange(11) / 10
     depth = rng.poisson(10, 200_000)[:, None]

@@ -22,6 +22,7 @@ def collinear():
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_only_the_data_that_needs_the_second_kernel_compiles_it():
     jax.clear_caches()
     start, x = far_apart()
@@ -35,6 +36,7 @@ def test_only_the_data_that_needs_the_second_kernel_compiles_it():
 
 
 @pytest.mark.parametrize("problem", [far_apart, collinear])
+@pytest.mark.slow
 def test_the_bits_depend_on_neither_bursts_nor_a_pause(problem, tmp_path):
     start, x = problem()
     whole = bem.fit(start, x, bem.EM(), **ROUNDS)

@@ -95,6 +95,7 @@ def test_restarts_differ_from_each_other_and_repeat_exactly():
     assert_close(first.objective, results.objective.max(), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_best_healthy_restart_wins():
     x, _ = clusters([0, 5], 400)
     x[:4] = 12
@@ -127,6 +128,7 @@ def test_the_best_healthy_restart_wins():
     assert bem.best(jax.vmap(run)(means, -variances * variances)).status == Status.INVALID_INPUT
 
 
+@pytest.mark.slow
 def test_a_column_that_is_constant_in_the_data_makes_no_spike():
     x, labels = clusters([[0, 0], [20, 0]], 400)
     x[:, 1], labels[:396] = 7, 0

@@ -27,6 +27,7 @@ def test_early_stopping_returns_the_model_that_scored_best(solver):
     assert result.validation > support.objective(bem.fit(START, TRAIN, solver).model, HELD_OUT)
 
 
+@pytest.mark.slow
 def test_validation_works_under_jit_with_weights_and_without_patience():
     weights = np.arange(150) % 3
     held_out = bem.prepare(START, HELD_OUT, weights)

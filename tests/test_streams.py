@@ -288,6 +288,7 @@ def test_bad_streams_are_named():
         jax.jit(lambda start: bem.fit(start, ragged(X)))(START)
 
 
+@pytest.mark.slow
 def test_online_updates_in_a_scan_are_an_epoch_of_window_em_and_skip_bad_chunks():
     online, chunks = bem.OnlineEM(window=3), X.reshape(30, 2000, 2)
     holed = np.insert(chunks, 7, np.nan, axis=0)

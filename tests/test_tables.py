@@ -188,6 +188,7 @@ def test_declared_levels_are_kept_though_no_row_has_them(column):
     np.testing.assert_array_equal(components.read(column, "x").values[:, 0], [3, 2, 3, np.nan])
 
 
+@pytest.mark.slow
 def test_a_prior_gives_an_unseen_level_its_share():
     table = pd.DataFrame({"size": pd.Categorical([3, 1, 3, 3], [1, 2, 3])})
     start = bem.init(bem.Categorical, table, 1, prior=bem.Dirichlet(2))

@@ -44,6 +44,7 @@ def test_lanes_under_jit_and_vmap_match_the_host_and_fail_alone(solver):
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_a_fit_can_be_the_body_of_a_scan():
     def refit(model, x):
         result = bem.fit(model, x, bem.EM(), max_rounds=5, tol=None)
@@ -61,6 +62,7 @@ def test_a_scan_over_the_solvers_step_reproduces_fit(solver):
     assert_close(state.model, bem.fit(START, X, solver, max_rounds=9, tol=None).model, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_scan_over_e_and_m_steps_reproduces_fit_and_is_differentiable():
     def unrolled(weights):
         rows = bem.prepare(START, X, weights)
@@ -85,6 +87,7 @@ def test_a_scan_over_e_and_m_steps_reproduces_fit_and_is_differentiable():
     np.testing.assert_allclose(slope @ tilt, difference, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_new_values_compile_nothing_on_the_host():
     def work(seed, tol, budget, rounds):
         x, key = overlapping(seed=seed)[1], jax.random.key(seed)

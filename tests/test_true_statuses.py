@@ -34,6 +34,7 @@ def highest_objective(likelihoods):
     [None, bem.EM(), bem.Squarem(), bem.WindowEM(4, 4)],
     ids=["default", "EM", "Squarem", "WindowEM"],
 )
+@pytest.mark.slow
 def test_tol_holds_when_a_fast_direction_hides_a_slow_one_or_the_start_has_zeros(solver):
     sites = shallow_sites()
     highest = highest_objective(sites)
@@ -45,6 +46,7 @@ def test_tol_holds_when_a_fast_direction_hides_a_slow_one_or_the_start_has_zeros
 
 
 @pytest.mark.parametrize("solver", [bem.EM(), bem.BlockEM(0.4)], ids=["EM", "BlockEM"])
+@pytest.mark.slow
 def test_a_component_that_starts_with_next_to_no_weight_gets_its_turn(solver):
     pair = mixture(bem.DiagonalGaussian, TRIANGLE, weights=[0.5, 0.5, 0])
     settled = bem.fit(pair, X, bem.EM(), tol=1e-8)

@@ -31,6 +31,7 @@ def test_block_em_refuses_a_model_without_blocks():
 @pytest.mark.parametrize(
     "solver", [bem.EM(), bem.BlockEM(0.5), bem.WindowEM(4, 4)], ids=lambda s: type(s).__name__
 )
+@pytest.mark.slow
 def test_a_family_with_no_finite_statistics(solver):
     rng = np.random.default_rng(0)
     x = rng.standard_cauchy(6000) + np.where(rng.random(6000) < 0.3, -3.0, 2.0)

@@ -94,10 +94,11 @@ jitted = jax.jit(fitted)
 
 @pytest.mark.parametrize(
     "weighted",
-    [pytest.param(False, marks=pytest.mark.quick), support.slow(True)],
+    [pytest.param(False, marks=pytest.mark.quick), True],
 )
 @settings(max_examples=5)
 @given(data=st.data())
+@pytest.mark.slow
 def test_every_way_in_gives_the_textbook_fit_and_scores(folder, weighted, data):
     start, x, weights, cuts = data.draw(problems(weighted))
     scores, online = logsumexp(support.joint(start, x), axis=1), bem.OnlineEM(window=1)
@@ -134,6 +135,7 @@ def test_every_way_in_gives_the_textbook_fit_and_scores(folder, weighted, data):
     assert_fits("loaded start", loaded, start, x, weights, None)
 
 
+@pytest.mark.slow
 def test_held_out_rows_may_be_a_stream_with_weights_of_its_own(folder):
     weights = np.float32(np.arange(N_ROWS) % 4)
     held_out = uneven(X, weights, [1, 1, 170], np.asarray)
@@ -189,6 +191,7 @@ def test_the_parts_of_a_product_see_one_reading_of_a_lazy_frame_or_a_reader():
     ],
     ids=["init", "fit", "fit_restarts"],
 )
+@pytest.mark.slow
 def test_a_lazy_frame_is_collected_once_in_a_call(call):
     frame, orders = restless()
     jax.eval_shape(lambda: call(frame))

@@ -90,6 +90,7 @@ def test_dealt_blocks_hold_every_row_once_and_break_up_periodic_files():
 
 
 @pytest.mark.quick
+@pytest.mark.slow
 def test_the_key_sets_the_shuffle():
     start, x = overlapping()
     plain, again, other = (
@@ -129,6 +130,7 @@ def test_unequal_blocks_given_by_label():
         bem.fit(start, x[:1000], bem.WindowEM(blocks=labels))
 
 
+@pytest.mark.slow
 def test_longer_windows_spread_less():
     start, x = overlapping()
     short, long = (
