@@ -1,6 +1,4 @@
-"""Block EM's controllers, cost models, narrow scores, timings and restricted rows."""
-
-import itertools
+"""Block EM's controllers, cost models, narrow scores and timings."""
 
 import jax
 import jax.numpy as jnp
@@ -97,26 +95,3 @@ def test_timed_rounds_give_the_same_fit_and_account_for_their_time():
     assert np.all(sum(phases) <= total)
     with pytest.raises(TypeError, match="host loop"):
         jax.jit(lambda x: bem.fit(start, x, bem.BlockEM(timed=True)))(x)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("x64")
-def test_restricted_rounds_take_the_same_steps_and_report_a_lower_bound():
-    start, x = problem(9000, np.float64)
-    solvers = [
-        bem.BlockEM(
-            schedule=bem.Schedule(restrict_rows=on, schedule_wave_rounds=3, max_skip_rounds=12)
-        )
-        for on in (True, False)
-    ]
-    some, every = (bem.fit(start, x, solver, max_rounds=35, tol=None) for solver in solvers)
-    assert some.history.receipt.work.restricted_rows.sum() > 10
-    assert not every.history.receipt.work.restricted_rows.any()
-    assert (
-        some.history.receipt.work.density_columns.sum()
-        < every.history.receipt.work.density_columns.sum()
-    )
-    assert_close(some.objective, every.objective, 1e-6)
-    models = itertools.islice(bem.iterates(start, x, solvers[0]), 1, 36)
-    gaps = np.array([support.objective(model, x) for model in models]) - some.history.objective
-    assert -1e-9 < gaps.min() <= gaps.max() < 1e-6

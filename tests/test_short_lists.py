@@ -10,7 +10,7 @@ import blockem_jax as bem
 from blockem_jax.models.mixture import lists as listing
 from blockem_jax.models.mixture import sparse
 from blockem_jax.numerics.control import replace
-from blockem_jax.solvers import auto, waves
+from blockem_jax.solvers import base, waves
 from tests import support
 from tests.family_cases import CASES
 from tests.support import assert_close, compilations, lattice, mixture
@@ -21,7 +21,7 @@ N_ROWS = 20_000
 @pytest.fixture(autouse=True)
 def _on_less_data(monkeypatch):
     monkeypatch.setattr(waves, "_LEAST_WORK", 0)
-    monkeypatch.setattr(auto, "_PIECEWISE_WORK", 0)
+    monkeypatch.setattr(base, "_PIECEWISE_WORK", 0)
 
 
 def sparse_rounds(model, rows, n_rounds):
@@ -238,3 +238,23 @@ def test_the_compiled_loop_agrees_with_the_hosts():
     direct, batched = fit(start), jax.jit(jax.vmap(fit))(starts)
     assert_close(batched.history.objective[0], direct.history.objective, 1e-5)
     assert batched.history.objective_exact[0].tolist() == direct.history.objective_exact.tolist()
+
+
+def test_a_family_whose_q_reads_the_rows_gets_dense_rounds():
+    class Unit(bem.Family):
+        mean: jax.Array
+
+        def log_prob(self, row):
+            return -((row - self.mean) ** 2).sum() / 2
+
+        def sufficient(self, row):
+            return row
+
+        def m_step(self, evidence):
+            return Unit(evidence.statistics / evidence.counts[:, None])
+
+    start, x = lattice(N_ROWS)
+    start = bem.Mixture(start.weights, Unit(start.components.mean))
+    result = bem.fit(start, x, max_rounds=3, tol=None)
+    assert result.history.accepted.all()
+    assert result.history.objective_exact.all()

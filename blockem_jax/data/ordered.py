@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int, PyTree, Shaped
 
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.base import Batch, TileOutput, count_rows
 from blockem_jax.data.tiles import Tile
-from blockem_jax.numerics.control import choose, take, zeros_from
+from blockem_jax.numerics.control import choose, take, when, zeros_from
 from blockem_jax.numerics.merging import SHORTEST_RUN, merge
 
 T = TypeVar("T")
@@ -50,19 +50,29 @@ def resorted(per_tile: T, keys: Int[Array, "runs tiles"], rows: Data) -> T:
     return rows.source.fold(sort, (per_tile, keys)).per_row
 
 
-def in_batches(per_tile: T) -> T:
+def side_by_side(per_tile: T) -> T:
     """For `scan_ordered`, whose tiles then have a leading axis."""
     return jax.tree.map(
         lambda leaf: leaf.reshape(len(leaf), -1, _TILES_IN_A_BATCH, *leaf.shape[2:]), per_tile
     )
 
 
+def highest_in_batch(per_tile: Shaped[Array, "runs tiles"]) -> Shaped[Array, "runs tiles"]:
+    return jnp.repeat(jnp.max(side_by_side(per_tile), axis=2), _TILES_IN_A_BATCH, axis=1)
+
+
 def scan_ordered(
-    body: Callable[[T, Tile], tuple[T, PyTree]], shapes: T, rows: Data, order: Order, beside: PyTree
+    body: Callable[[T, Tile], tuple[T, PyTree]],
+    shapes: T,
+    rows: Data,
+    order: Order,
+    beside: PyTree,
+    wanted: Array | None = None,
 ) -> tuple[T, PyTree]:
     """`body(total, tile)` adds to a total of these `shapes`, and gives something for each tile.
 
-    That, and the arrays `beside`, have the first two axes of `order`.
+    That, and the arrays `beside`, have the first two axes of `order`. If the body gives nothing,
+    flags of that shape can say which tiles are `wanted`.
     """
 
     def visit(batch: Batch, aligned: PyTree, _count: object = None) -> TileOutput:
@@ -74,13 +84,20 @@ def scan_ordered(
             weights = present.astype(rows.dtype) * (1 if weights is None else weights)
             return Tile(choose(present, values, take(rows.stand_in, None)), weights, labels, beside)
 
-        def next_tile(total: T, own: tuple[Array, PyTree]) -> tuple[T, PyTree]:
-            return body(total, (gather if own[0].ndim == 1 else jax.vmap(gather))(*own))
+        def next_tile(total: T, own: tuple[Array, PyTree, Array | None]) -> tuple[T, PyTree]:
+            index, beside, is_wanted = own
 
-        def next_run(total: T, own: tuple[Array, PyTree]) -> tuple[T, PyTree]:
+            def added() -> tuple[T, PyTree]:
+                return body(total, (gather if index.ndim == 1 else jax.vmap(gather))(index, beside))
+
+            if is_wanted is None:
+                return added()
+            return when(jnp.any(is_wanted), added, (total, None))
+
+        def next_run(total: T, own: PyTree) -> tuple[T, PyTree]:
             part, per_tile = jax.lax.scan(next_tile, zeros_from(shapes), own)
             return merge(total, part), per_tile
 
         return TileOutput(*jax.lax.scan(next_run, zeros_from(shapes), aligned))
 
-    return rows.source.fold(visit, (order, beside))
+    return rows.source.fold(visit, (order, beside, wanted))

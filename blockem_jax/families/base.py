@@ -83,6 +83,8 @@ class Traits(NamedTuple):
     options: tuple[str, ...] = ()  # its array fields that, like `prior`, are no parameters
     careful_is_slow: bool = False  # whether it goes cell by cell without its fast kernel
     heavy_tailed: bool = False  # so that a start should not give a far row a component of its own
+    q_reads_rows: bool = False  # so that it cannot be had for some of the statistics alone
+    doubles: bool = False  # whether its fast kernel is worth running in float64
     keeps_frozen: bool = False  # whether it never moves frozen parameters, so none are put back
 
 
@@ -223,7 +225,8 @@ class Family(eqx.Module):
     def traits(self) -> Traits:
         """The fixed facts by which solvers and starts plan."""
         cost = max(1, sum(self.parameter_counts.values()))
-        return Traits(self.sufficient is not None, self.prior is not None, cost)
+        has_statistics, has_prior = self.sufficient is not None, self.prior is not None
+        return Traits(has_statistics, has_prior, cost, q_reads_rows=type(self).q is Family.q)
 
 
 def no_weights(family: Family) -> PerComponent:

@@ -64,6 +64,8 @@ class Checkpoint(Journal):
             raise ValueError(
                 f"{self.path} cannot be resumed by this release. Fit again from bem.load of it."
             ) from error
+        if version_1.is_behind(contents["state"], arrays):
+            run = version_1.caught_up(run, task)
         run = jax.tree.map(
             lambda a, b: jax.device_put(a, b.sharding) if b.committed else a, run, fresh[0]
         )

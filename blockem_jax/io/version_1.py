@@ -5,9 +5,12 @@ from typing import Any
 import jax
 
 from blockem_jax.data.rows import Rows
+from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.task import Task
 from blockem_jax.io.identities import Identity, all_rows, numbers, structure
+from blockem_jax.io.layout import Arrays
 from blockem_jax.models.base import LatentModel
+from blockem_jax.numerics.control import replace
 
 # Parts of the paths of a fit's state: as they are now, and as they were.
 _RENAMED = {
@@ -29,6 +32,18 @@ def migrated(saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
         return path
 
     return {path: saved.get(old_path(path), leaf) for path, leaf in fresh.items()}
+
+
+def caught_up(run: Run, task: Task) -> Run:
+    """For a `BlockEM` fit that was saved while its rows' likelihoods were out of date."""
+    kept = run.state.memory
+    state = jax.jit(type(task.solver).start)(task.solver, run.state.model, task.rows.bare(), None)
+    memory = state.memory._replace(ledger=kept.ledger, controller=kept.controller)
+    return run._replace(state=replace(state, memory=memory))
+
+
+def is_behind(saved: dict[str, Any], arrays: Arrays) -> bool:
+    return bool((flag := saved.get("[0].state.memory.stale")) and arrays[flag["array"]])
 
 
 def comparable(

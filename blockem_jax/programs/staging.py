@@ -27,7 +27,12 @@ class Branch(enum.IntFlag):
     FLAT = 1  # a covariance with a direction too thin to hold
     BAD_Q = 2  # a gain in Q that is not finite
     CENTRED = 4  # the slower kernel, where the fast one would cancel
-    ALL = 7
+    DOUBLED = 8  # the fast kernel in float64, which only a staged program can have
+    ALL = 15
+
+
+M_STEPS = Branch.FLAT | Branch.BAD_Q
+KERNELS = Branch.CENTRED | Branch.DOUBLED
 
 
 # The branches that the program being traced has, and where it notes others that it wants.

@@ -16,11 +16,11 @@ from blockem_jax.solvers.base import (
     Solver,
     State,
     exact_state,
+    suits_pieces,
 )
 from blockem_jax.solvers.window import WindowEM
 
 _COPIES_FOR_LEAPS = 150
-_PIECEWISE_WORK = 2**26
 
 
 class Auto(Solver):
@@ -40,9 +40,8 @@ class Auto(Solver):
         if hurrying.suits_leaps(model):
             needed = _COPIES_FOR_LEAPS * count_parameters(model) * rows.dtype.itemsize
             hardware.require_memory(needed, "The default solver", "Use EM() or Squarem().")
-        # On less, a round is too quick to bear a call from Python for each of its parts.
-        is_long = rows.source.is_local and len(rows) * count_parameters(model) > _PIECEWISE_WORK
-        return self, Rules(rejections=hurrying.LEAPS_REFUSED_IN_A_ROW + 1, piecewise=is_long)
+        rejections = hurrying.LEAPS_REFUSED_IN_A_ROW + 1
+        return self, Rules(rejections=rejections, piecewise=suits_pieces(model, rows))
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         memory = hurrying.first_memory(model, rows, key)

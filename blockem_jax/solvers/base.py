@@ -15,12 +15,12 @@ from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
-from blockem_jax.models.base import Expectation, LatentModel, Scalar
+from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_parameters
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.records import Record
 from blockem_jax.programs.calls import program, staged
-from blockem_jax.programs.staging import Branch, rarely
+from blockem_jax.programs.staging import KERNELS, Branch, rarely
 
 Flag = Bool[Array, ""]
 Count = Int[Array, ""]
@@ -28,6 +28,7 @@ Count = Int[Array, ""]
 # A slow direction can hide under the gains of a fast one, so the stop rule allows for this many
 # rounds of the latest gain. That costs a fast fit only a round or two.
 SHORTEST_HORIZON = 300.0
+_PIECEWISE_WORK = 2**26
 
 
 class Proof(enum.IntEnum):
@@ -154,6 +155,11 @@ class Rules(Record):
     piecewise: bool = eqx.field(default=False, static=True)
 
 
+def suits_pieces(model: LatentModel, rows: Rows) -> bool:
+    """Whether a round is long enough to bear a call from Python for each of its parts."""
+    return rows.source.is_local and len(rows) * count_parameters(model) > _PIECEWISE_WORK
+
+
 class Ending(NamedTuple):
     """What a fit is about to return.
 
@@ -187,7 +193,7 @@ class Solver(eqx.Module):
 
     def start(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> State:
         """The first state of `model` on `rows`. `key` is for any random choices."""
-        return State.at(model, rows)
+        return exact_state(model, rows)
 
     @abc.abstractmethod
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
@@ -222,7 +228,7 @@ class Solver(eqx.Module):
         return _propose(self, state, rows)
 
 
-exact_state = staged(Branch.CENTRED)(State.at)
+exact_state = staged(KERNELS)(State.at)
 
 
 @program

@@ -12,7 +12,9 @@ from blockem_jax.data.preparation.checking import cast, is_sound
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import LatentModel
 from blockem_jax.numerics.control import all_finite, choose, take
-from blockem_jax.solvers.base import Flag, Report, Solver, State
+from blockem_jax.programs.calls import staged
+from blockem_jax.programs.staging import M_STEPS
+from blockem_jax.solvers.base import Flag, Report, Rules, Solver, State, exact_state, suits_pieces
 
 Selector = Callable[[Any, PyTree, Rows], Any]
 
@@ -41,13 +43,15 @@ class EM(Solver):
         self.mode = mode
         self.selector = jax.tree_util.Partial(selector) if selector and is_plain else selector
 
+    def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
+        return self, Rules(piecewise=self.selector is None and suits_pieces(model, rows))
+
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         if self.selector is None:
-            candidate = state.model.m_step(state.statistics, rows)
-            report = Report.of(candidate, state, rows)
+            candidate, report = _m_step(state, rows)
         else:
             candidate, report = self._select(self.selector, state, rows)
-        return State.at(candidate, rows), report
+        return exact_state(candidate, rows), report
 
     def _select(self, selector: Selector, state: State, rows: Rows) -> tuple[Any, Report]:
         answer = selector(state.model, state.statistics, rows)
@@ -71,6 +75,12 @@ class EM(Solver):
         staying = state.model, Report.of(state.model, state, rows)._replace(available=True)
         all_worse = jnp.any(admissible) & (rank[chosen] < 0)
         return choose(all_worse, staying, take((candidates, reports), chosen))
+
+
+@staged(M_STEPS)
+def _m_step(state: State, rows: Rows) -> tuple[LatentModel, Report]:
+    candidate = state.model.m_step(state.statistics, rows)
+    return candidate, Report.of(candidate, state, rows)
 
 
 def _read_offer(offer: object, model: LatentModel, rows: Rows) -> tuple[LatentModel, Flag]:

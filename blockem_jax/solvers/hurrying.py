@@ -14,7 +14,7 @@ from blockem_jax.models.base import LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.programs.calls import program, staged
-from blockem_jax.programs.staging import Branch
+from blockem_jax.programs.staging import M_STEPS
 from blockem_jax.solvers import extrapolation, secants
 from blockem_jax.solvers.base import (
     SHORTEST_HORIZON,
@@ -133,7 +133,7 @@ def _first_memory(model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Memory:
     )
 
 
-@staged(Branch.FLAT | Branch.BAD_Q)
+@staged(M_STEPS)
 def _em_step(state: State, rows: Rows) -> Step:
     model, memory, no = state.model, state.memory, jnp.array(False)
     target = model.m_step(state.statistics, rows)

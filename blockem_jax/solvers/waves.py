@@ -6,21 +6,18 @@ follows it shows what full EM has left to gain, so only that step counts for the
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from blockem_jax.data.ordered import Order
 from blockem_jax.data.rows import Rows
-from blockem_jax.models.base import LatentModel, Scalar, count_parameters
+from blockem_jax.models.base import Scalar, count_parameters
 from blockem_jax.models.mixture import sparse
-from blockem_jax.models.mixture.lists import Lists, by_likeness, make_lists
-from blockem_jax.models.mixture.parameters import MixtureParameters
-from blockem_jax.numerics import buckets, hardware
+from blockem_jax.models.mixture.lists import Lists, by_likeness, can_list, make_lists
+from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import choose, replace, when
-from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.programs.calls import program, staged
-from blockem_jax.programs.staging import Branch
+from blockem_jax.programs.staging import KERNELS
 from blockem_jax.solvers import hurrying
 from blockem_jax.solvers.audit import Audit
 from blockem_jax.solvers.base import (
@@ -37,9 +34,6 @@ from blockem_jax.solvers.hurrying import Step
 from blockem_jax.solvers.status import Verdict, first_true
 
 _FEWEST_COMPONENTS, _FEWEST_ROWS, _LEAST_WORK = 96, 2**14, 2**26
-# Lists pay if they hold at most this share of the pairs, and freeze at most this of the weight.
-_MOST_WORK, _MOST_FROZEN = 0.4, 0.25
-_MOST_ROUNDING = 400  # in epsilons
 _FIRST_GAP, _LONGEST_GAP = 8, 64
 _FIRST_WAIT = 16
 _LISTINGS_FOR_AN_ORDER = 4
@@ -67,26 +61,22 @@ class Wave(NamedTuple):
     objective: Scalar  # of the state that the lists are for
 
 
-def suits(model: LatentModel, rows: Rows) -> bool:
+def suits(model: Any, rows: Rows) -> bool:
+    fewest_rows = buckets.edge(max(_FEWEST_ROWS, _LEAST_WORK // count_parameters(model)))
     return (
-        isinstance(model, MixtureParameters)
-        and model.engine.has_statistics
+        can_list(model, rows)
         and model.n_components >= _FEWEST_COMPONENTS
-        and rows.source.is_resident
-        and rows.total_rows
-        > buckets.edge(max(_FEWEST_ROWS, _LEAST_WORK // count_parameters(model)))
-        and hardware.on_cpu()
-        and jax.process_count() == 1  # no one process could write the lists to a checkpoint
+        and rows.total_rows > fewest_rows
     )
 
 
-_by_likeness = staged(Branch.CENTRED)(by_likeness)
-_make_lists = staged(Branch.CENTRED)(make_lists)
+_by_likeness = staged(KERNELS)(by_likeness)
+_make_lists = staged(KERNELS)(make_lists)
 _following = program(sparse.following)
 
 
-@program
-def _sparse_state(model: Any, rows: Rows, lists: Lists, exact: Flag) -> State:
+@staged(KERNELS)
+def _sparse_state(model: Any, rows: Rows, lists: Lists, exact: Any) -> State:
     return replace(state_from(model, sparse.sparse_pass(model, rows, lists), rows), exact=exact)
 
 
@@ -98,8 +88,7 @@ def _listed_state(model: Any, rows: Rows, order: Order) -> tuple[State, Lists]:
 
 @program
 def _are_rough(lists: Lists) -> Flag:
-    """Whether so much was frozen at rough scores that the objective is not exact."""
-    return lists.rounding > _MOST_ROUNDING * epsilon(lists.rounding)
+    return lists.are_rough
 
 
 def start(model: Any, rows: Rows, steps: Any) -> State:
@@ -109,15 +98,10 @@ def start(model: Any, rows: Rows, steps: Any) -> State:
 
 @program
 def _first_wave(state: State, lists: Lists, rows: Rows, steps: Any) -> Wave:
-    pays = _pay(lists, rows)
+    pays = lists.pay(rows)
     gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
     pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
     return Wave(steps, lists, pace, Audit.of(state), state.objective)
-
-
-def _pay(lists: Lists, rows: Rows) -> Flag:
-    frozen = jnp.sum(lists.frozen.counts) / rows.total_weight
-    return (lists.work <= _MOST_WORK) & (frozen <= _MOST_FROZEN) & ~_are_rough(lists)
 
 
 class Plan(NamedTuple):
@@ -177,9 +161,7 @@ def _account(
     pace = pace._replace(left=jnp.where(pace.pays & is_spent, 0, pace.left))
     # A step gains about twice what it adds to Q. The rest had been hidden from the bound.
     missed = gain - 2 * report.progress - state.rounding - proposed.rounding
-    pace = choose(
-        plan.relists, _renewed(pace, _pay(lists, rows), missed, wave.audit.certified), pace
-    )
+    pace = choose(plan.relists, _renewed(pace, lists.pay(rows), missed, wave.audit.certified), pace)
 
     # Q certifies a step only if the lists are sound, and a bound that falls says that they are not.
     fell = (

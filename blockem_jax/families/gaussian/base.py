@@ -114,7 +114,7 @@ class AbstractGaussian(TableFamily, Tiled, Floored, Rounded):
     @property
     def traits(self) -> Traits:
         return super().traits._replace(
-            ascends=self.ridge is None, options=("min_variance", "ridge")
+            ascends=self.ridge is None, options=("min_variance", "ridge"), doubles=not self.missing
         )
 
     @property

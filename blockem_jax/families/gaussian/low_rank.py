@@ -119,7 +119,9 @@ class LowRankGaussian(TableFamily, Tiled, Floored, Rounded):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(least_rows=self.rank + 2, options=("min_variance",))
+        return super().traits._replace(
+            least_rows=self.rank + 2, options=("min_variance",), doubles=True
+        )
 
     @property
     def ties(self) -> tuple[str, ...]:

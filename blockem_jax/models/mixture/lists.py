@@ -9,29 +9,40 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlog1py
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from blockem_jax.data.ordered import Order, ordered_by, resorted, scan_ordered
+from blockem_jax.data.ordered import Order, highest_in_batch, ordered_by, resorted, scan_ordered
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.tiles import Tile, scan_tiles
+from blockem_jax.families.base import Mask
 from blockem_jax.families.kernel import Kernel, PerComponent
 from blockem_jax.families.stacks import all_features, first_largest, normalise, split
-from blockem_jax.models.base import Scalar
+from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture import passes
 from blockem_jax.models.mixture.parameters import MixtureParameters
 from blockem_jax.models.mixture.passes import MixtureStatistics
-from blockem_jax.numerics.elementary import safe_divide, weighted
+from blockem_jax.numerics import hardware
+from blockem_jax.numerics.control import zeros_from
+from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
 
 # Lists grow by groups of this many components, up to this many groups.
 _GROUP, _MOST_GROUPS = 8, 16
 # A group is listed if it has this share of a tile's weight.
 _LEAST_SHARE = 1e-3
+# A component matters there if it has this share of that.
+_SLIGHT = 1e-3
 _COMPONENTS_FOR_A_HUB = 16
 # In nats. A pair whose score is less sure than this is listed the sooner, and so scored anew.
 _SURE = 1e-3
+# Lists pay if they hold at most this share of the pairs, and freeze at most this of the weight.
+_MOST_WORK, _MOST_FROZEN = 0.4, 0.25
+_MOST_ROUNDING = 400  # in epsilons
+
+Tiles = Bool[Array, "runs tiles"]
 
 
 class Listed(NamedTuple):
@@ -39,6 +50,7 @@ class Listed(NamedTuple):
 
     members: Int[Array, "*tiles groups width"]
     length: Int[Array, "*tiles"]  # the groups in use
+    matters: Bool[Array, "*tiles groups width"]  # False for those that only fill up a group
 
 
 class Lists(NamedTuple):
@@ -50,9 +62,47 @@ class Lists(NamedTuple):
     rounding: Scalar  # of that, for each row
 
     @property
-    def work(self) -> Scalar:
-        """The share of all pairs that are listed."""
-        return jnp.mean(_pairs(self.stacks), dtype=self.rest.dtype) / len(self.frozen.counts)
+    def are_rough(self) -> Bool[Array, ""]:
+        """Whether so much was frozen at rough scores that the bound is not exact where made."""
+        return self.rounding > _MOST_ROUNDING * epsilon(self.rounding)
+
+    def pay(self, rows: Rows) -> Bool[Array, ""]:
+        work = jnp.mean(_pairs(self.stacks), dtype=rows.dtype) / len(self.frozen.counts)
+        frozen = jnp.sum(self.frozen.counts) / rows.total_weight
+        return (work <= _MOST_WORK) & (frozen <= _MOST_FROZEN) & ~self.are_rough
+
+    def tiles_for(self, active: Mask) -> Tiles:
+        """Those in which some `active` component matters, and the others of their batches."""
+        sizes = [len(jax.tree.leaves(own)[0]) for own in self.frozen.groups]
+        pairs = zip(self.stacks, jnp.split(active, np.cumsum(sizes)[:-1]), strict=True)
+        found = jnp.stack(
+            [jnp.any(mask[s.members] & s.matters, axis=(-2, -1)) for s, mask in pairs]
+        )
+        return highest_in_batch(jnp.any(found, axis=0))
+
+    def pairs_scored(self, tiles: Tiles) -> Scalar:
+        """By a pass over those `tiles`, padding included."""
+        each = _pairs(tuple(s._replace(length=highest_in_batch(s.length)) for s in self.stacks))
+        return jnp.sum(jnp.where(tiles, each, 0), dtype=self.rest.dtype) * self.order.shape[-1]
+
+
+def can_list(model: LatentModel, rows: Rows) -> bool:
+    return (
+        isinstance(model, MixtureParameters)
+        and model.engine.has_statistics
+        and not any(group.traits.q_reads_rows for group in model.groups)
+        and rows.source.is_resident
+        and hardware.on_cpu()
+        and jax.process_count() == 1  # no one process could write the lists to a checkpoint
+    )
+
+
+def blank_lists(model: MixtureParameters, rows: Rows) -> Lists:
+    def made(model: MixtureParameters, rows: Rows) -> Lists:
+        order = ordered_by(jnp.zeros(len(rows), jnp.int32), rows)
+        return make_lists(model, rows, order, passes.Effort.BRIEF)
+
+    return zeros_from(jax.eval_shape(made, model, rows))
 
 
 def _pairs(stacks: tuple[Listed, ...]) -> Int[Array, "*tiles"]:
@@ -79,7 +129,9 @@ def by_likeness(model: MixtureParameters, rows: Rows) -> Order:
     return ordered_by(passes.with_kernels(model, rows, run, passes.Effort.ROUGH), rows)
 
 
-def make_lists(model: MixtureParameters, rows: Rows, order: Order) -> Lists:
+def make_lists(
+    model: MixtureParameters, rows: Rows, order: Order, effort: passes.Effort = passes.Effort.ROUGH
+) -> Lists:
     """One pass over every pair. Its scores may be rough, since the pairs that count get listed."""
     groups = model.groups
 
@@ -117,7 +169,7 @@ def make_lists(model: MixtureParameters, rows: Rows, order: Order) -> Lists:
         )
         return Lists(*tiles, frozen, rest, rounding / rows.total_weight)
 
-    return passes.with_kernels(model, rows, run, passes.Effort.ROUGH)
+    return passes.with_kernels(model, rows, run, effort)
 
 
 def _chosen(worth: PerComponent, least: Scalar) -> tuple[Listed, Bool[Array, " components"]]:
@@ -128,4 +180,6 @@ def _chosen(worth: PerComponent, least: Scalar) -> tuple[Listed, Bool[Array, " c
     taken = jnp.sum(best.reshape(n_groups, width), axis=1) > least.astype(jnp.float32)
     taken = taken.at[0].set(least > 0)
     listed = jnp.zeros(len(worth), bool).at[members].set(jnp.repeat(taken, width))
-    return Listed(members.reshape(n_groups, width), jnp.sum(taken, dtype=jnp.int32)), listed
+    matters = taken[:, None] & (best > _SLIGHT * least.astype(jnp.float32)).reshape(n_groups, width)
+    length = jnp.sum(taken, dtype=jnp.int32)
+    return Listed(members.reshape(n_groups, width), length, matters), listed

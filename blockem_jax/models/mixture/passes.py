@@ -14,16 +14,18 @@ from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.tiles import Tile, scan_tiles
 from blockem_jax.families import protocols
 from blockem_jax.families.base import Family
+from blockem_jax.families.doubled import doubled_kernels
 from blockem_jax.families.kernel import Kernel, PerComponent, Scores
 from blockem_jax.families.stacks import all_features, fast_kernels, normalise, split
-from blockem_jax.models.base import Expectation
+from blockem_jax.models.base import Expectation, count_parameters
 from blockem_jax.models.mixture.parameters import MixtureParameters
-from blockem_jax.numerics import buckets
+from blockem_jax.numerics import buckets, hardware
 from blockem_jax.numerics.control import lane_max, take
 from blockem_jax.numerics.elementary import epsilon, safe_log, weighted
 from blockem_jax.programs.staging import (
     Branch,
     is_left_out,
+    is_staging,
 )
 
 T = TypeVar("T")
@@ -31,6 +33,7 @@ T = TypeVar("T")
 # So few rows are quick on any kernel, and compiling only one saves more than the other could.
 _MOST_CAREFUL_ROWS = buckets.edge(1024)
 _MOST_ROUGH_ERROR = 2.0  # in nats
+_LEAST_DOUBLED_WORK = 2**24
 
 
 class MixtureStatistics(NamedTuple):
@@ -58,24 +61,51 @@ def with_kernels(
     effort: Effort = Effort.USUAL,
 ) -> T:
     """`run` on the fastest kernels that are accurate for the components of positive weight."""
-    weights, kernels = split(model.weights, model.groups), []
+    groups, weights, fast = model.groups, split(model.weights, model.groups), []
+    logs = list(map(safe_log, weights))
     is_brief = effort == Effort.BRIEF or rows.total_rows <= _MOST_CAREFUL_ROWS
-    if not is_brief or any(group.traits.careful_is_slow for group in model.groups):
-        kernels = fast_kernels(list(map(safe_log, weights)), model.groups, rows.survey)
-    if not kernels:
+    if not is_brief or any(group.traits.careful_is_slow for group in groups):
+        fast = fast_kernels(logs, groups, rows.survey)
+
+    def carefully() -> T:
         return run(careful_kernels(model))
-    doubts = [
-        jnp.any(k.doubtful() & (own > 0) & (effort != Effort.ROUGH or _is_far_off(k)))
-        for k, own in zip(kernels, weights, strict=True)
-    ]
-    doubted = lane_max(jnp.any(jnp.stack(doubts)))
-    if is_left_out(Branch.CENTRED, doubted):
-        return run(kernels)
-    return jax.lax.cond(doubted, lambda: run(careful_kernels(model)), partial(run, kernels))
+
+    def doubt(kernels: list[Kernel]) -> Array:
+        doubts = [
+            jnp.any(k.doubtful() & (own > 0) & (effort != Effort.ROUGH or _is_far_off(k)))
+            for k, own in zip(kernels, weights, strict=True)
+        ]
+        return lane_max(jnp.any(jnp.stack(doubts)))
+
+    def in_float64() -> T:
+        with jax.enable_x64(True):
+            wide = doubled_kernels(logs, groups, rows.survey)
+            return _unless(doubt(wide), Branch.CENTRED, carefully, partial(run, wide))
+
+    if not fast:
+        return carefully()
+    if _suits_float64(model, rows):
+        return _unless(doubt(fast), Branch.DOUBLED, in_float64, partial(run, fast))
+    return _unless(doubt(fast), Branch.CENTRED, carefully, partial(run, fast))
+
+
+def _unless(doubted: Array, branch: Branch, slowly: Callable[[], T], quickly: Callable[[], T]) -> T:
+    return quickly() if is_left_out(branch, doubted) else jax.lax.cond(doubted, slowly, quickly)
 
 
 def _is_far_off(kernel: Kernel) -> Array:
     return jnp.logical_not(kernel.rounding() < _MOST_ROUGH_ERROR)
+
+
+def _suits_float64(model: MixtureParameters, rows: Rows) -> bool:
+    """A staged program is never transformed, which would narrow its types again."""
+    return (
+        is_staging()
+        and hardware.on_cpu()
+        and rows.dtype == jnp.float32
+        and rows.total_rows * count_parameters(model) > _LEAST_DOUBLED_WORK
+        and all(group.traits.doubles for group in model.groups)
+    )
 
 
 def pass_width(kernels: Sequence[Kernel], sizes: Sequence[int]) -> int:

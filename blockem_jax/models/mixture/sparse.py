@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from blockem_jax.data.ordered import in_batches, scan_ordered
+from blockem_jax.data.ordered import scan_ordered, side_by_side
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.tiles import Tile
 from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.stacks import all_features, is_possible
 from blockem_jax.models.base import Expectation
 from blockem_jax.models.mixture import passes
-from blockem_jax.models.mixture.lists import Listed, Lists
+from blockem_jax.models.mixture.lists import Listed, Lists, Tiles
 from blockem_jax.models.mixture.parameters import M, MixtureParameters
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import lane_max, replace
@@ -43,7 +43,7 @@ class _Stack(NamedTuple):
     first: int  # the number of its first component in the mixture
 
     def _over_groups(self, body: Callable[[Array, Array, T], T], first: T) -> T:
-        members, length = self.listed
+        members, length, _ = self.listed
         return jax.lax.fori_loop(
             0, lane_max(jnp.max(length)), lambda n, sofar: body(n, members[:, n], sofar), first
         )
@@ -92,8 +92,13 @@ class _Stack(NamedTuple):
         return self._over_groups(next_group, sums)
 
 
-def sparse_pass(model: MixtureParameters, rows: Rows, lists: Lists) -> Expectation:
-    """The statistics of all pairs, listed or frozen, and the bound on the log-likelihood."""
+def sparse_pass(
+    model: MixtureParameters, rows: Rows, lists: Lists, tiles: Tiles | None = None
+) -> Expectation:
+    """The statistics of all pairs, listed or frozen, and the bound on the log-likelihood.
+
+    If `tiles` are given, the listed pairs of the others are left out of both.
+    """
     groups = model.groups
     firsts = np.cumsum([0] + [group.n_components for group in groups[:-1]]).tolist()
 
@@ -117,8 +122,8 @@ def sparse_pass(model: MixtureParameters, rows: Rows, lists: Lists) -> Expectati
             return (sums, sofar[1] + jnp.sum(weighted(weights, normaliser))), None
 
         shapes = passes.sum_shapes(kernels, groups, rows), lists.rest
-        order, *beside = in_batches((lists.order, lists.weights, lists.stacks))
-        (sums, total), _ = scan_ordered(body, shapes, rows, order, beside)
+        order, wanted, *beside = side_by_side((lists.order, tiles, lists.weights, lists.stacks))
+        (sums, total), _ = scan_ordered(body, shapes, rows, order, beside, wanted)
         return Expectation(
             merge(passes.collect(kernels, sums), lists.frozen),
             total + lists.rest,

@@ -13,7 +13,8 @@ class Schedule(eqx.Module):
     - `full_refresh_interval`: every block runs this often. None turns refreshes off.
     - `schedule_wave_rounds`: rounds that reuse one selection, which saves them a pass.
     - `lookahead`: after an exact pass, score blocks by the gain now on offer, not their last one.
-    - `restrict_rows`: visit only the rows where the active components have mass, if they are few.
+    - `restrict_rows`: on a large mixture, score rows only under the components that matter to them,
+      and skip those to which no active one does.
     - `weight_tol`: lighter components lie dormant between refreshes.
     - `tie_tol`: scores this close, beyond rounding, count as tied.
     """

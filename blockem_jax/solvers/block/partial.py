@@ -21,10 +21,10 @@ from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import passes
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.update import active_batches
-from blockem_jax.numerics.control import choose, lane_max, put, replace, when, zeros_from
+from blockem_jax.numerics.control import put, replace, when, zeros_from
 from blockem_jax.numerics.elementary import epsilon, safe_divide, weighted
 from blockem_jax.numerics.merging import merge
-from blockem_jax.solvers.base import Count, Flag
+from blockem_jax.solvers.base import Count
 
 PerRow = Float[Array, " rows"]
 
@@ -65,39 +65,6 @@ def redo_capacity(rows: Rows) -> int:
 
 def idle_weight(model: Mixture, active: Mask) -> Scalar:
     return jnp.sum(jnp.where(active, 0, model.weights))
-
-
-def select(
-    model: Mixture,
-    active: Mask,
-    previous: Mask,
-    stale: Flag,
-    normaliser: Normaliser,
-    rows: Rows,
-    narrow: Array | None,
-) -> Outcome:
-    """The active components' statistics, and the normaliser split for them.
-
-    If its totals are `stale`, a pass over the `previous` selection first brings them up to date.
-    """
-
-    def next_pass(number: Array, sofar: Outcome) -> Outcome:
-        catching_up = number == 0
-        outcome = scan(
-            model,
-            jnp.where(catching_up, previous, active),
-            sofar.normaliser,
-            rows,
-            narrow,
-            catching_up,
-        )
-        outcome = outcome._replace(columns=sofar.columns + outcome.columns)
-        return choose(stale | ~catching_up, outcome, sofar)
-
-    # One loop for both passes, so that they are compiled once.
-    blank = zeros_from(jax.eval_shape(model.engine.expect, rows))
-    first = Outcome(blank, normaliser, jnp.zeros((), rows.dtype), jnp.int32(0))
-    return jax.lax.fori_loop(jnp.where(lane_max(stale), 0, 1), 2, next_pass, first)
 
 
 def update(
@@ -157,7 +124,7 @@ def scan(
     normaliser: Normaliser,
     rows: Rows,
     narrow: Array | None,
-    updated: Flag | bool,
+    updated: bool,
 ) -> Outcome:
     """One pass over the active components: it renews the totals if `updated`, else the split."""
     groups, idle = model.groups, idle_weight(model, active)
@@ -187,8 +154,8 @@ def scan(
                 *(stack.masses(own, anchor, tile.labels) for stack, own in pairs), strict=True
             )
             mass = sum(parts)
-            total = jnp.where(updated, idle * rest + mass, jnp.maximum(total, mass))
-            changed = jnp.where(updated, total, safe_divide(total - mass, idle))
+            total = idle * rest + mass if updated else jnp.maximum(total, mass)
+            changed = total if updated else safe_divide(total - mass, idle)
             drifted = _has_drifted(total, tile.weights) & updated
             counted = jnp.where(drifted, 0, tile.weights)
             scale = jnp.where(counted > 0, counted / total, 0)
@@ -211,11 +178,7 @@ def scan(
             )
         return Outcome(
             Expectation(statistics, log_likelihood, rounding),
-            choose(
-                jnp.asarray(updated),
-                normaliser._replace(total=changed),
-                normaliser._replace(rest=changed),
-            ),
+            normaliser._replace(total=changed) if updated else normaliser._replace(rest=changed),
             jnp.asarray(sum(count * index.shape[1] for index, count in gathers), rows.dtype),
             drifted,
         )

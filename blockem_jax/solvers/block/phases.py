@@ -1,5 +1,7 @@
 """The phases of a block round that touch the model or the rows. Each can be timed on its own."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +18,8 @@ from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import choose, replace, when
 from blockem_jax.solvers.base import Flag, Report, State, report_from
 from blockem_jax.solvers.block import partial
-from blockem_jax.solvers.block.focus import Focus
 from blockem_jax.solvers.block.partial import Normaliser, Outcome
+from blockem_jax.solvers.block.restriction import Restriction
 from blockem_jax.solvers.block.schedule import Plan
 
 # In nats for each of its rows. A component that gains more has narrowed or jumped so far that its
@@ -56,28 +58,42 @@ def _keeping_inactive(
     return outcome._replace(expectation=outcome.expectation._replace(statistics=statistics))
 
 
-def e_step(
-    state: State, plan: Plan, restrict: ArrayLike, rows: Rows, narrow: Array | None
-) -> tuple[Outcome, Focus | None]:
+Passed = tuple[Outcome, Restriction | None]
+
+
+def _on_lists(
+    flag: Flag, work: Callable[[], tuple[Restriction, Expectation, Scalar]], otherwise: Passed
+) -> Passed:
+    def passed() -> Passed:
+        restriction, expectation, columns = work()
+        return otherwise[0]._replace(expectation=expectation, columns=columns), restriction
+
+    return when(flag, passed, otherwise)
+
+
+def e_step(state: State, plan: Plan, restrict: Flag, rows: Rows, narrow: Array | None) -> Passed:
     """The active statistics and the split normaliser. An unchanged selection has them already."""
     model, memory, zero = state.model, state.memory, jnp.zeros_like(state.objective)
-    expectation = Expectation(state.statistics, zero, state.rounding)
-    needed = ~(plan.everything & state.exact) & jnp.any(plan.active != memory.split_for)
-
-    def selected() -> Outcome:
-        outcome = partial.select(
-            model, plan.active, memory.split_for, memory.stale, memory.normaliser, rows, narrow
-        )
-        return _keeping_inactive(outcome, state.statistics, plan.active, model)
-
-    outcome = when(needed, selected, Outcome(expectation, memory.normaliser, zero, jnp.int32(0)))
-    if memory.focus is None:
-        return outcome, None
-    kept = memory.focus._replace(fits=memory.focus.fits & ~needed & ~plan.everything)
-    wanted = needed & restrict & ~plan.everything
-    return outcome, when(
-        wanted, lambda: Focus.of(model, plan.active, outcome.normaliser, rows), kept
+    outcome = Outcome(
+        Expectation(state.statistics, zero, state.rounding), memory.normaliser, zero, jnp.int32(0)
     )
+    needed = jnp.any(plan.active != memory.split_for)
+    restriction, is_listed, listing = memory.restriction, jnp.array(False), zero
+    if restriction is not None:
+        wanted = restrict & state.exact
+        restriction, listing = restriction.renewed(model, wanted, memory.ledger.rounds, rows)
+        is_listed, work = (
+            restriction.holds,
+            functools.partial(restriction.selected, state, plan.active, rows),
+        )
+        outcome, restriction = _on_lists(needed & is_listed, work, (outcome, restriction))
+    outcome = when(
+        needed & ~is_listed & ~(plan.everything & state.exact),
+        lambda: partial.scan(model, plan.active, memory.normaliser, rows, narrow, updated=False),
+        outcome,
+    )
+    outcome = outcome._replace(columns=outcome.columns + listing)
+    return _keeping_inactive(outcome, state.statistics, plan.active, model), restriction
 
 
 def m_step(
@@ -99,32 +115,32 @@ def m_step(
 
 
 def score(
+    model: Mixture,
     candidate: Mixture,
     plan: Plan,
-    before: Outcome,
-    focus: Focus | None,
+    passed: Passed,
+    exact_next: Flag,
     rows: Rows,
     narrow: Array | None,
-) -> tuple[Outcome, Flag]:
-    """The candidate's E-step from its active components, and whether it skipped some rows."""
-    arguments = (candidate, plan.active, before.normaliser, rows, narrow)
-    outcome, restricted = before._replace(columns=jnp.zeros_like(before.columns)), jnp.array(False)
-    if focus is not None:
-        outcome = when(focus.fits, lambda: focus.update(*arguments), outcome)
-        restricted = focus.fits & (outcome.drifted_rows == 0)
-
-    def on_all_rows() -> Outcome:
-        whole = partial.update(*arguments)
-        return whole._replace(columns=outcome.columns + whole.columns)
-
-    outcome = when(~plan.everything & ~restricted, on_all_rows, outcome)
-    return _keeping_inactive(
-        outcome, before.expectation.statistics, plan.active, candidate
-    ), restricted
+) -> Passed:
+    """The candidate's E-step from its active components, or from their lists."""
+    before, restriction = passed
+    outcome, is_listed = before._replace(columns=jnp.zeros_like(before.columns)), jnp.array(False)
+    if restriction is not None:
+        is_listed = restriction.holds
+        work = functools.partial(restriction.updated, model, candidate, plan.active, rows)
+        outcome, restriction = _on_lists(is_listed & ~exact_next, work, (outcome, restriction))
+    outcome = when(
+        ~plan.everything & ~is_listed,
+        lambda: partial.update(candidate, plan.active, before.normaliser, rows, narrow),
+        outcome,
+    )
+    statistics = before.expectation.statistics
+    return _keeping_inactive(outcome, statistics, plan.active, candidate), restriction
 
 
 def audit(
-    candidate: Mixture, plan: Plan, outcome: Outcome, wanted: Flag, rows: Rows
+    candidate: Mixture, outcome: Outcome, wanted: Flag, is_split: Flag, rows: Rows
 ) -> tuple[Outcome, Flag, Scalar]:
     """An exact E-step if one is wanted or needed; whether it was; and the normaliser's error."""
     overflowed = outcome.drifted_rows > partial.redo_capacity(rows)
@@ -135,7 +151,7 @@ def audit(
         error = jnp.abs(outcome.normaliser.log_likelihood - normaliser.anchor)
         error = jnp.max(jnp.where(rows.dense_weights() > 0, error, 0))
         audited = outcome._replace(expectation=expectation, normaliser=normaliser)
-        return audited, jnp.where(plan.everything | overflowed, no_error, error)
+        return audited, jnp.where(is_split & ~overflowed, error, no_error)
 
     exact = wanted | overflowed
     outcome, error = when(exact, exactly, (outcome, no_error))

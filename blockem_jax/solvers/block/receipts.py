@@ -71,7 +71,9 @@ class Work(eqx.Module):
             expected_reused_columns=n_passes * (size - n_active),
             restricted_rows=restricted,
             logspace_rows=after.drifted_rows,
-            incremental_normalizer=~plan.everything & (after.drifted_rows <= capacity),
+            incremental_normalizer=~plan.everything
+            & ~restricted
+            & (after.drifted_rows <= capacity),
             normalizer_audit_max_abs_error=error,
         )
 

@@ -141,13 +141,13 @@ def plan_round(
 
 
 def record(
-    ledger: Ledger, plan: Plan, gains: PerComponent, audited: Flag, options: Schedule
+    ledger: Ledger, plan: Plan, gains: PerComponent, audited: Flag, may_end: Flag, options: Schedule
 ) -> tuple[Ledger, Flag]:
     """The ledger after an accepted round, and whether that round completed a cycle."""
     had_turn = ledger.had_turn | plan.active
     # A dormant block may be about to grow, so the cycle waits for the refresh that shows it.
     owed = plan.eligible | (plan.dormant & (options.full_refresh_interval != NEVER))
-    cycled = jnp.all(had_turn | ~owed)
+    cycled = jnp.all(had_turn | ~owed) & may_end
     new_wave = jnp.where(
         plan.chosen & ~plan.everything, options.schedule_wave_rounds - 1, 0
     ).astype(jnp.int32)

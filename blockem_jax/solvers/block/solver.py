@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from blockem_jax.data.options import as_real
+from blockem_jax.data.options import NEVER, as_real
 from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
@@ -27,27 +27,27 @@ from blockem_jax.solvers.base import (
     State,
     state_from,
 )
-from blockem_jax.solvers.block import phases, schedule
+from blockem_jax.solvers.block import phases, restriction, schedule
 from blockem_jax.solvers.block.costs import Stopwatch, measured_costs, structural_costs
-from blockem_jax.solvers.block.focus import Focus, is_worthwhile
 from blockem_jax.solvers.block.options import Freeze, Safeguards, Schedule
 from blockem_jax.solvers.block.partial import Normaliser
 from blockem_jax.solvers.block.policies import Arm, Context, Controller
 from blockem_jax.solvers.block.receipts import BlockReceipt, Passes, Timing, Work
+from blockem_jax.solvers.block.restriction import Restriction
 from blockem_jax.solvers.block.schedule import Ledger, Plan
 from blockem_jax.solvers.status import Verdict
 
 _DEFAULT_BUDGET = 0.125
 # If the default budget buys less of the gain than this, the components are moving together.
 _LEAST_SHARE = 0.6
+_FIRST_GAP = 8
 
 
 class Memory(NamedTuple):
     ledger: Ledger
     normaliser: Normaliser
     split_for: Mask  # the selection that the normaliser is split for; all False if none
-    focus: Focus | None
-    stale: Flag  # whether the normaliser's totals have missed some restricted rounds
+    restriction: Restriction | None
     costs: PerComponent
     controller: Controller | None
     audit: Audit
@@ -59,7 +59,7 @@ class Choice(NamedTuple):
     fraction: ArrayLike
     context: Context
     arm: Arm | None
-    planned_exact: Flag
+    planned_exact: Flag  # whether an exact pass is due, be there lists or not
 
 
 class BlockEM(Solver):
@@ -162,12 +162,12 @@ class BlockEM(Solver):
     def start(self, model: Any, rows: Rows, key: PRNGKeyArray) -> State:
         expectation, normaliser = phases.exact_pass(model, rows)
         state = state_from(model, expectation, rows)
+        may_restrict = self.narrow is None and restriction.suits(model, rows)
         memory = Memory(
             ledger=Ledger.empty(model.weights),
             normaliser=normaliser,
             split_for=jnp.zeros(model.n_components, bool),
-            focus=Focus.none(rows) if is_worthwhile(model, rows) else None,
-            stale=jnp.array(False),
+            restriction=Restriction.none(model, rows) if may_restrict else None,
             costs=structural_costs(model) if self.measured is None else self.measured,
             controller=cast(self.policy, rows.dtype),
             audit=Audit.of(state),
@@ -191,20 +191,26 @@ class BlockEM(Solver):
         watch, boundary = Stopwatch(self.timed), self.safeguards.boundary_weight_step
         choice = watch.run("scheduling", BlockEM._choose, self, state, rows)
         plan = choice.plan
-        restrict = self.schedule.restrict_rows
-        before, focus = watch.run("e_step", phases.e_step, state, plan, restrict, rows, self.narrow)
+        # Lists are renewed only after a refresh or an audit.
+        is_renewed: Any = self.schedule.full_refresh_interval != NEVER
+        is_renewed |= self.safeguards.objective_audit_interval != NEVER
+        restrict = ~choice.planned_exact & is_renewed & self.schedule.restrict_rows
+        passed = watch.run("e_step", phases.e_step, state, plan, restrict, rows, self.narrow)
+        before, is_listed = passed[0], jnp.array(False) if passed[1] is None else passed[1].holds
+        choice = choice._replace(planned_exact=choice.planned_exact | plan.everything & ~is_listed)
         candidate = watch.run("m_step", phases.m_step, state, plan, before, boundary, rows)
-        # An audit compares the whole normaliser, so a round that has one visits every row.
         wanted = choice.planned_exact | ~candidate.certified
-        focus = focus and focus._replace(fits=focus.fits & ~wanted)
-        after, restricted = watch.run(
-            "candidate", phases.score, candidate.model, plan, before, focus, rows, self.narrow
+        models = state.model, candidate.model
+        after, listed = watch.run(
+            "candidate", phases.score, *models, plan, passed, wanted, rows, self.narrow
         )
+        is_split = ~plan.everything & ~is_listed
         after, exact, drift = watch.run(
-            "audit", phases.audit, candidate.model, plan, after, wanted, rows
+            "audit", phases.audit, candidate.model, after, wanted, is_split, rows
         )
-        passes = Passes(before, after, restricted, exact, drift)
-        state = replace(state, memory=state.memory._replace(focus=focus))
+        passes = Passes(before, after, is_listed, exact, drift)
+        listed = listed and listed._replace(holds=is_listed & ~exact)
+        state = replace(state, memory=state.memory._replace(restriction=listed))
         proposed, report = watch.run(
             "accounting", BlockEM._account, self, state, choice, candidate, passes, rows
         )
@@ -236,9 +242,12 @@ class BlockEM(Solver):
         # An audit just before a refresh also gives that refresh its statistics.
         refresh_next = ~plan.refresh & (ledger.since_refresh + 2 >= options.full_refresh_interval)
         audit_due = ledger.since_audit + 1 >= self.safeguards.objective_audit_interval
-        return Choice(
-            ledger, plan, fraction, context, arm, plan.everything | refresh_next | audit_due
+        # While all components move, lists age quickly, and most so early in a fit.
+        audit_due |= plan.everything & (
+            ledger.since_audit >= jnp.maximum(ledger.rounds // 2, _FIRST_GAP)
         )
+        is_full = plan.refresh | plan.escape | (jnp.asarray(fraction) >= 1)
+        return Choice(ledger, plan, fraction, context, arm, is_full | refresh_next | audit_due)
 
     def _account(
         self,
@@ -250,8 +259,10 @@ class BlockEM(Solver):
     ) -> tuple[State, Report]:
         before, after, restricted, exact, _ = passes
         plan, memory, weights = choice.plan, state.memory, state.model.weights
+        # Old lists may hide what full EM has left to gain.
+        may_end = state.exact | ~restricted
         ledger, cycled = schedule.record(
-            choice.ledger, plan, candidate.block_gains, exact, self.schedule
+            choice.ledger, plan, candidate.block_gains, exact, may_end, self.schedule
         )
         if self.freeze is not None:
             ledger = schedule.retire_vanished(ledger, weights, candidate.model.weights, self.freeze)
@@ -265,7 +276,9 @@ class BlockEM(Solver):
         controller = memory.controller
         if controller is not None:
             columns = before.columns + after.columns
-            reward = choice.context.reward(gain, jnp.where(plan.everything, len(weights), columns))
+            reward = choice.context.reward(
+                gain, jnp.where(plan.everything & ~restricted, len(weights), columns)
+            )
             chose = plan.chosen & ~plan.reused
             controller = choose(
                 chose, controller.learn(choice.context, choice.arm, reward), controller
@@ -289,7 +302,6 @@ class BlockEM(Solver):
             ledger=ledger,
             normaliser=after.normaliser,
             split_for=plan.active & ~exact,
-            stale=restricted,
             controller=controller,
             audit=audit,
         )
