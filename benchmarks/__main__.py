@@ -19,6 +19,7 @@ BENCHMARKS = {
     "converge": "converge.default_solver",
     "blocks": "converge.block_solver",
     "lists": "large.short_lists",
+    "list_optima": "large.optima",
     "thousands": "large.many_components",
     "factors": "large.low_rank",
     "windows": "windows.run",

@@ -1,7 +1,6 @@
-"""Fit the colours of a photo with each engine, beside scikit-learn, and plot the race."""
+"""Fit the colours of a photo by full EM and block EM, beside scikit-learn, and plot the race."""
 
 import time
-import warnings
 from pathlib import Path
 
 import jax
@@ -9,70 +8,46 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import blockem_jax as bem
-from benchmarks import peers, problems
+from benchmarks import large, peers, problems
 
-N_COMPONENTS = 32
-# scikit-learn needs many minutes to converge here, so it gets this many rounds.
-SKLEARN_ROUNDS = 50
+N_COMPONENTS = 256
+# Each solver runs until it passes this many rounds of EM.
+EM_ROUNDS = 100
+SKLEARN_ROUNDS = 3  # each takes many seconds
 PICTURE = Path("build/demo.png")
-SOLVERS = {
-    "default": None,
-    "EM": bem.EM(),
-    "BlockEM": bem.BlockEM(),
-    "WindowEM": bem.WindowEM(),
-}
+SOLVERS = {"BlockEM": bem.BlockEM(), "default": None, "Squarem": bem.Squarem()}
 # Colours are whole numbers. Without this floor, the variance of that rounding, components
 # collapse onto single colours and the objective measures little else.
 MIN_VARIANCE = 1 / 12
 
 
-def show(name, seconds, rounds, objective, status):
+def show(name, curve, note=""):
+    seconds, objective = curve[0, -1], curve[1, -1]
+    rounds = curve.shape[1]
+    each = 1e3 * seconds / rounds
     print(
-        f"{name:<13}{seconds:>8.1f}{rounds:>8}{1e3 * seconds / rounds:>10.1f}"
-        f"{objective:>12.4f}  {status}",
-        flush=True,
+        f"{name:<13}{seconds:>8.1f}{rounds:>8}{each:>10.0f}{objective:>12.4f}  {note}", flush=True
     )
 
 
-def race_ours(name, start, x, solver):
-    options = {"max_rounds": 1000, "tol": 1e-4}
-    bem.fit(start, x, solver, max_rounds=2, tol=None)  # compiles
-    curve = []
-    began = time.perf_counter()
-    with warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning):
-        result = bem.fit(
-            start, x, solver, callback=lambda r: curve.append((r.seconds, r.objective)), **options
-        )
-    show(
-        name,
-        time.perf_counter() - began,
-        int(result.rounds),
-        float(result.objective),
-        result.status,
-    )
-    return np.array(curve)
+def race_ours(start, x, solver, n_rounds, target=np.inf):
+    large.curve(start, x, solver, 12 if solver is None else 2)  # compiles
+    return large.curve(start, x, solver, n_rounds, target)
 
 
 def race_sklearn(start, x):
     model = peers.sklearn_model(peers.from_mixture(start), max_iter=SKLEARN_ROUNDS, tol=1e-7)
     began = time.perf_counter()
     model.fit(x)
-    seconds = time.perf_counter() - began
-    show(
-        "scikit-learn",
-        seconds,
-        model.n_iter_,
-        model.score(x),
-        "converged" if model.converged_ else "not converged",
-    )
-    return np.c_[np.linspace(0, seconds, model.n_iter_ + 1)[1:], model.lower_bounds_]
+    seconds = np.linspace(0, time.perf_counter() - began, model.n_iter_ + 1)[1:]
+    return np.array([seconds, model.lower_bounds_])
 
 
 def plot(curves):
     figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
     for name, curve in curves.items():
-        axes.plot(*curve.T, label=name)
-    top = max(curve[:, 1].max() for curve in curves.values())
+        axes.plot(*curve, label=name)
+    top = max(curve[1].max() for curve in curves.values())
     axes.set(
         xscale="log",
         ylim=(top - 0.25, top + 0.02),
@@ -95,9 +70,17 @@ def main():
     start = bem.init(
         bem.Gaussian, x, N_COMPONENTS, key=jax.random.key(0), min_variance=MIN_VARIANCE
     )
-    print(f"{'':<13}{'seconds':>8}{'rounds':>8}{'ms/round':>10}{'objective':>12}  status")
-    curves = {name: race_ours(name, start, x, solver) for name, solver in SOLVERS.items()}
-    plot(curves | {"scikit-learn": race_sklearn(start, x)})
+    print(f"{'':<13}{'seconds':>8}{'rounds':>8}{'ms/round':>10}{'objective':>12}")
+    curves = {"EM": race_ours(start, x, bem.EM(), EM_ROUNDS)}
+    show("EM", curves["EM"])
+    seconds, target = curves["EM"][:, -1]
+    for name, solver in SOLVERS.items():
+        curves[name] = curve = race_ours(start, x, solver, 5 * EM_ROUNDS, target)
+        lead = f"{seconds / curve[0, -1]:.1f} times as fast as EM"
+        show(name, curve, lead if curve[1, -1] >= target else "ended below EM")
+    curves["scikit-learn"] = race_sklearn(start, x)
+    show("scikit-learn", curves["scikit-learn"], "stopped early")
+    plot(curves)
 
 
 if __name__ == "__main__":

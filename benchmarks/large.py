@@ -38,6 +38,17 @@ PROBLEMS = {
     "thin mass, D=24 K=300, diagonal": _blobs(24, 300, 0.3),
 }
 
+SEEDED = {
+    "flower.jpg pixels, full": (
+        lambda rng: rng.choice(problems.photo_pixels("flower.jpg"), 50_000, replace=False),
+        True,
+    ),
+    "clusters, D=8, diagonal": (
+        lambda rng: problems.blobs(Shape(50_000, 8, 160, False), rng, 3.0).x,
+        False,
+    ),
+}
+
 
 def _start(x, size, full, seed):
     import jax
@@ -83,6 +94,23 @@ def short_lists(rng, options):
     for name in (name for name in PROBLEMS if any(part in name for part in options.problems)):
         cells = isolated(_race, name, int(rng.integers(2**31)), limit_seconds=20 * options.limit)
         print_row(name, *([cells] if isinstance(cells, str) else cells))
+
+
+def optima(rng, options):
+    import blockem_jax as bem
+
+    title = f"Final objective less EM's, over {options.seeds} seeds of 50,000 rows, K=160"
+    print_header(title, "Problem", "Mean", "Lowest", "Highest", "Share of sparse rounds")
+    for name, (make, full) in SEEDED.items():
+        leads, shares = [], []
+        for _ in range(options.seeds):
+            x = make(rng)
+            start = _start(x, 160, full, int(rng.integers(2**31)))
+            own, plain = (bem.fit(start, x, solver, tol=1e-4) for solver in (None, bem.EM()))
+            leads.append(float(own.objective - plain.objective))
+            shares.append(1 - np.mean(own.history.objective_exact))
+        cells = (f"{summary(leads):+.1e}" for summary in (np.mean, min, max))
+        print_row(name, *cells, f"{np.mean(shares):.2f}")
 
 
 def many_components(rng, options):

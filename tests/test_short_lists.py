@@ -21,6 +21,7 @@ N_ROWS = 20_000
 @pytest.fixture(autouse=True)
 def _on_less_data(monkeypatch):
     monkeypatch.setattr(waves, "_LEAST_WORK", 0)
+    monkeypatch.setattr(waves, "_MOST_WORK", 0.4)  # for so few components
     monkeypatch.setattr(base, "_PIECEWISE_WORK", 0)
 
 

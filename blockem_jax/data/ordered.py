@@ -19,7 +19,7 @@ Order = Int[Array, "runs tiles rows"]
 
 TILE_ROWS = 256
 # One tile is too little work to share among cores.
-_TILES_IN_A_BATCH = 4
+_TILES_IN_A_BATCH = 8
 
 
 def ordered_by(keys: Int[Array, " rows"], rows: Data) -> Order:

@@ -22,7 +22,7 @@ from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced, is_tracing
 from blockem_jax.programs import hosting, keeping
 from blockem_jax.programs.keeping import Executable
-from blockem_jax.programs.staging import Branch, in_stages, is_staging, with_only
+from blockem_jax.programs.staging import Branch, in_stages, is_staging, lowering, with_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -158,6 +158,8 @@ def _compiled(call: Call, leaves: Sequence[Any], options: dict[str, Any]) -> Exe
         return results
 
     flat.__name__ = getattr(dict(call.static).get("work"), "__name__", call.function.__name__)
-    lowered = jax.jit(flat).lower(*leaves)
+    traced = jax.jit(flat).trace(*leaves)
+    with lowering(dict(call.static).get("branches", Branch.ALL)):
+        lowered = traced.lower()
     lines = lowered.as_text().count("\n")
     return Executable(lowered.compile(options), outcomes[0], lines)

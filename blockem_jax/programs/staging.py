@@ -5,6 +5,7 @@ caller asks for a program that has them. What is wanted follows from the data al
 the same bits whatever was compiled before.
 """
 
+import contextlib
 import contextvars
 import enum
 from collections.abc import Callable
@@ -72,6 +73,12 @@ def with_only(branches: int, work: Callable[[], T]) -> tuple[T, Int[Array, ""]]:
         return work(), notes[...]
     finally:
         _stage.reset(token)
+
+
+def lowering(branches: Any) -> contextlib.AbstractContextManager[object]:
+    """What was traced in float64 must be lowered with it too."""
+    is_doubled = branches != Branch.ALL and branches & Branch.DOUBLED
+    return jax.enable_x64(True) if is_doubled else contextlib.nullcontext()
 
 
 def fewest_branches(arguments: PyTree) -> int:

@@ -34,6 +34,8 @@ from blockem_jax.solvers.hurrying import Step
 from blockem_jax.solvers.status import Verdict, first_true
 
 _FEWEST_COMPONENTS, _FEWEST_ROWS, _LEAST_WORK = 96, 2**14, 2**26
+# A listed pair costs about four dense ones, and a sparse round gains less.
+_MOST_WORK = 0.14
 _FIRST_GAP, _LONGEST_GAP = 8, 64
 _FIRST_WAIT = 16
 _LISTINGS_FOR_AN_ORDER = 4
@@ -98,7 +100,7 @@ def start(model: Any, rows: Rows, steps: Any) -> State:
 
 @program
 def _first_wave(state: State, lists: Lists, rows: Rows, steps: Any) -> Wave:
-    pays = lists.pay(rows)
+    pays = lists.pay(rows, _MOST_WORK)
     gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
     pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
     return Wave(steps, lists, pace, Audit.of(state), state.objective)
@@ -161,7 +163,11 @@ def _account(
     pace = pace._replace(left=jnp.where(pace.pays & is_spent, 0, pace.left))
     # A step gains about twice what it adds to Q. The rest had been hidden from the bound.
     missed = gain - 2 * report.progress - state.rounding - proposed.rounding
-    pace = choose(plan.relists, _renewed(pace, lists.pay(rows), missed, wave.audit.certified), pace)
+    pace = choose(
+        plan.relists,
+        _renewed(pace, lists.pay(rows, _MOST_WORK), missed, wave.audit.certified),
+        pace,
+    )
 
     # Q certifies a step only if the lists are sound, and a bound that falls says that they are not.
     fell = (

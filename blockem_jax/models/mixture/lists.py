@@ -38,8 +38,7 @@ _SLIGHT = 1e-3
 _COMPONENTS_FOR_A_HUB = 16
 # In nats. A pair whose score is less sure than this is listed the sooner, and so scored anew.
 _SURE = 1e-3
-# Lists pay if they hold at most this share of the pairs, and freeze at most this of the weight.
-_MOST_WORK, _MOST_FROZEN = 0.4, 0.25
+_MOST_FROZEN = 0.25  # of the weight, in lists that pay
 _MOST_ROUNDING = 400  # in epsilons
 
 Tiles = Bool[Array, "runs tiles"]
@@ -66,10 +65,11 @@ class Lists(NamedTuple):
         """Whether so much was frozen at rough scores that the bound is not exact where made."""
         return self.rounding > _MOST_ROUNDING * epsilon(self.rounding)
 
-    def pay(self, rows: Rows) -> Bool[Array, ""]:
+    def pay(self, rows: Rows, most_work: float) -> Bool[Array, ""]:
+        """`most_work` is a share of all pairs."""
         work = jnp.mean(_pairs(self.stacks), dtype=rows.dtype) / len(self.frozen.counts)
         frozen = jnp.sum(self.frozen.counts) / rows.total_weight
-        return (work <= _MOST_WORK) & (frozen <= _MOST_FROZEN) & ~self.are_rough
+        return (work <= most_work) & (frozen <= _MOST_FROZEN) & ~self.are_rough
 
     def tiles_for(self, active: Mask) -> Tiles:
         """Those in which some `active` component matters, and the others of their batches."""

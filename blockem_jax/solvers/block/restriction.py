@@ -25,6 +25,7 @@ from blockem_jax.solvers.block.partial import idle_weight
 
 # With fewer, a partial pass is too quick for a shorter one to pay for its lists.
 _FEWEST_COMPONENTS, _FEWEST_ROWS = 32, buckets.edge(8192)
+_MOST_WORK = 0.3  # of which a partial round does only some
 _FIRST_WAIT = 16
 # Rows are sorted anew once the fit has run this many times as long.
 _AGE_OF_AN_ORDER = 4
@@ -54,7 +55,7 @@ class Restriction(NamedTuple):
         reorders = relists & (now >= self.next_order)
         order: Order = when(reorders, lambda: listing.by_likeness(model, rows), lists.order)
         lists = when(relists, lambda: listing.make_lists(model, rows, order), lists)
-        fails = relists & ~lists.pay(rows)
+        fails = relists & ~lists.pay(rows, _MOST_WORK)
         passes = relists.astype(rows.dtype) + reorders.astype(rows.dtype)
         return Restriction(
             lists,
