@@ -1,7 +1,9 @@
 # The public names. `__init__.py` reads this file, and imports each when it is first used.
 
 from .analysis.bootstrap import Bootstrap, bootstrap
-from .analysis.conditioning import condition, impute
+from .analysis.conditioning import condition
+from .analysis.imputing import impute
+from .analysis.ratio_test import RatioTest, likelihood_ratio_test
 from .analysis.sweeps import Sweep, sweep
 from .data.preparation.preparing import prepare
 from .data.registry import saveable
@@ -13,11 +15,14 @@ from .families.discrete.binary import Bernoulli, Binomial
 from .families.discrete.categorical import Categorical
 from .families.discrete.multinomial import Multinomial
 from .families.gamma import Gamma
+from .families.gate import Gate
 from .families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
 from .families.gaussian.full import Gaussian
 from .families.gaussian.low_rank import LowRankGaussian
+from .families.gaussian.structured import StructuredGaussian
 from .families.laplace import Laplace
 from .families.learned import Learned
+from .families.negative_binomial import NegativeBinomial
 from .families.priors import (
     Beta,
     Dirichlet,
@@ -29,6 +34,7 @@ from .families.product import Product
 from .families.rates import Exponential, Poisson
 from .families.regression import LinearRegression
 from .families.student import StudentT
+from .families.von_mises import VonMisesFisher
 from .fitting.fit import fit, iterates
 from .fitting.host import Round
 from .fitting.ranking import best
@@ -42,6 +48,8 @@ from .io.files import load, save
 from .models.base import LatentModel
 from .models.emissions import EmissionModel
 from .models.mixture.model import Mixture
+from .models.summary import Summary
+from .models.variational import VariationalMixture
 from .numerics.merging import Statistics
 from .solvers.auto import Auto
 from .solvers.averaging import Population, window_average
@@ -82,6 +90,7 @@ __all__ = [
     "Freeze",
     "Gamma",
     "GammaPrior",
+    "Gate",
     "Gaussian",
     "History",
     "Laplace",
@@ -92,6 +101,7 @@ __all__ = [
     "Method",
     "Mixture",
     "Multinomial",
+    "NegativeBinomial",
     "NormalInverseGamma",
     "NormalInverseWishart",
     "OnlineEM",
@@ -99,6 +109,7 @@ __all__ = [
     "Population",
     "Product",
     "Proof",
+    "RatioTest",
     "Report",
     "Result",
     "Round",
@@ -113,9 +124,13 @@ __all__ = [
     "Statistics",
     "Status",
     "Stream",
+    "StructuredGaussian",
     "StudentT",
+    "Summary",
     "Sweep",
+    "VariationalMixture",
     "Verdict",
+    "VonMisesFisher",
     "WindowEM",
     "best",
     "bootstrap",
@@ -128,6 +143,7 @@ __all__ = [
     "init",
     "iterates",
     "leap",
+    "likelihood_ratio_test",
     "load",
     "m_step",
     "prepare",

@@ -1,6 +1,6 @@
 """Pictures of fits. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +20,16 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 import blockem_jax as bem
+from blockem_jax.data.covariates import joined, outcomes
 from blockem_jax.data.preparation.reading import read
 from blockem_jax.data.streams import Chunk
 from blockem_jax.data.tables import collected
+from blockem_jax.families import naming
+from blockem_jax.models.mixture.parameters import without_gate
 
 _MOST_POINTS = 20_000
+_MOST_COLOURS = 10  # beyond which they repeat, and a legend would mislead
+_MOST_PROFILE_ROWS = 200
 
 
 def _axes(ax: Axes | None, whole_x: bool = True, **labels: str) -> Axes:
@@ -92,14 +97,17 @@ def density(
     x: DataLike,
     columns: Sequence[Hashable] | None = None,
     ax: Axes | None = None,
+    *,
+    covariates: Any = None,
 ) -> Axes:
     """`model` over the data `x`: curves for one column, and for two, ellipses at 1 and 2 widths.
 
     `columns` picks among those of a Gaussian or t, alone or in a `Product`; the default is its
-    first two. Any other mixture must have a single column. Returns the axes `ax`, or new ones.
+    first two. Any other mixture must have a single column. `covariates` is as in `fit`.
+    Returns the axes `ax`, or new ones.
     """
-    x = collected(x)
-    family, values = model.groups[0], read(model, Chunk(x), "x").origin.unrounded
+    x, whole, model = collected(joined(x, covariates)), model, without_gate(model)
+    family, values = model.groups[0], read(model, Chunk(outcomes(x)), "x").origin.unrounded
     if isinstance(family, bem.Product):
         pairs = zip(family.part_names, family.parts, strict=True)
         found = [(name, part) for name, part in pairs if _shapes(part) is not None]
@@ -127,7 +135,7 @@ def density(
         )
     assert shapes is not None
     every = slice(None, None, -(-len(table) // _MOST_POINTS))
-    colours = [f"C{label}" for label in np.asarray(model.predict(x))[every]]
+    colours = [f"C{label}" for label in np.asarray(whole.predict(x))[every]]
     across, up = table[every].T
     ax.scatter(across, up, s=min(14, 1 + 5000 / len(colours)), c=colours, alpha=0.6, linewidths=0)
     angles = np.linspace(0, 2 * np.pi, 100)
@@ -136,9 +144,68 @@ def density(
             [np.cos(angles), np.sin(angles)]
         )
         for widths in (1, 2) if model.weights[number] > 0 else ():
-            ax.plot(*(mean[chosen, None] + widths * ring), f"C{number}", linewidth=2 / widths)
+            style: Any = {"linewidth": 2 / widths, "label": _title(model, number) * (widths == 1)}
+            ax.plot(*(mean[chosen, None] + widths * ring), f"C{number}", **style)
     ax.set_ylabel(titles[1])
+    return _with_legend(ax, model)
+
+
+def _title(model: bem.Mixture, number: int) -> str:
+    return f"{number} ({float(model.weights[number]):.0%})"
+
+
+def _with_legend(ax: Axes, model: bem.Mixture) -> Axes:
+    if model.n_components <= _MOST_COLOURS:
+        ax.legend(title="component")
     return ax
+
+
+def profiles(model: bem.Mixture, ax: Axes | None = None) -> Axes:
+    """What marks out each component of `model`: one line of points for each.
+
+    A category shows its probability. A column of numbers shows the component's mean, on a scale
+    from the lowest such mean to the highest. Returns the axes `ax`, or new ones.
+    """
+    if isinstance(model.components, tuple):
+        raise ValueError("profiles needs components of one family, or one Product.")
+    rows = [row for own in naming.leaf_families(model.components) for row in _profile(own)]
+    if not 0 < len(rows) <= _MOST_PROFILE_ROWS or np.ndim(rows[0][1]) != 1:
+        raise ValueError(
+            f"profiles draws from 1 to {_MOST_PROFILE_ROWS} categories and means, and this model "
+            f"has {len(rows)}. Use its summary."
+        )
+    if ax is None:
+        ax = plt.subplots(figsize=(7, 1.5 + 0.26 * len(rows)), layout="constrained")[1]
+    titles, values = zip(*rows, strict=True)
+    for number, own in enumerate(np.transpose(values)):
+        ax.plot(own, range(len(rows)), "o-", linewidth=0.8, label=_title(model, number))
+    has_means = any(title.endswith(")") for title in titles)
+    ax.set_yticks(range(len(rows)), titles, parse_math=False)
+    ax.set(xlim=(-0.03, 1.03), ylim=(len(rows) - 0.5, -0.5))
+    ax.set_xlabel("probability" + ", or mean within the range shown" * has_means)
+    ax.grid(axis="y", color="0.92")
+    ax.legend(title="component", loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
+
+
+def _profile(family: Any) -> Iterator[tuple[str, np.ndarray]]:
+    shown = ("probabilities", "probability", "mean", "location", "rate")
+    name = next((name for name in shown if hasattr(getattr(family, name, None), "shape")), None)
+    if name is None:
+        return
+    table = np.asarray(getattr(family, name), float)
+    table = 1 / table if isinstance(family, bem.Exponential) else table
+    for place, column in enumerate(family.columns or [f"column {n}" for n in range(family.dim)]):
+        own = table[..., place, :] if isinstance(family, bem.Categorical) else table[..., place]
+        if isinstance(family, bem.Categorical):
+            labels = family.categories[place] if family.categories else range(own.shape[-1])
+            pairs = [(f"{column}: {label}", own[..., n]) for n, label in enumerate(labels)]
+            yield from pairs[len(pairs) == 2 :]  # of two, one says it all
+        elif name.startswith("probabilit"):
+            yield str(column), own
+        else:
+            low, high = own.min(), own.max()
+            yield f"{column} ({low:.4g} to {high:.4g})", (own - low) / (high - low or 1)
 
 
 def _shapes(family: Family) -> tuple[np.ndarray, np.ndarray] | None:
@@ -170,10 +237,11 @@ def _curves(ax: Axes, model: bem.Mixture, table: np.ndarray) -> Axes:
         bins = np.r_[grid, grid[-1] + 1] - 0.5
     ax.hist(seen, bins, density=True, color="0.85")
     whole = np.exp(model.log_prob(grid))
-    ax.plot(grid, whole[:, None] * np.asarray(model.posterior(grid)))
-    ax.plot(grid, whole, "k", linewidth=1)
+    for number, share in enumerate(np.asarray(model.posterior(grid)).T):
+        ax.plot(grid, whole * share, label=_title(model, number))
+    ax.plot(grid, whole, "k", linewidth=1, label="all")
     ax.set_ylabel("density")
-    return ax
+    return _with_legend(ax, model)
 
 
 def population(
@@ -214,9 +282,11 @@ def sweep(found: bem.Sweep, criterion: str | None = None, ax: Axes | None = None
     label = "held-out log-likelihood a row" if criterion == "held_out" else criterion.upper()
     ax = _axes(ax, xlabel="components", ylabel=label)
     scores = np.where(table["spiked"] & ~table["spiked"].all(), np.nan, table[criterion])
-    for family in dict.fromkeys(table["family"]):
-        own = table["family"] == family
-        ax.plot(table["n_components"][own], scores[own], "o-", label=family)
+    for number, family in enumerate(dict.fromkeys(table["family"])):
+        own, style = table["family"] == family, "o-" if number < _MOST_COLOURS else "s--"
+        label = family.removeprefix("StructuredGaussian(structure=")
+        label = family if label == family else label[:3]
+        ax.plot(table["n_components"][own], scores[own], style, label=label)
     ax.plot(
         table["n_components"][found.best_row],
         scores[found.best_row],
@@ -224,7 +294,7 @@ def sweep(found: bem.Sweep, criterion: str | None = None, ax: Axes | None = None
         markersize=14,
         label="chosen",
     )
-    ax.legend()
+    ax.legend(ncols=1 + len(set(table["family"])) // 8, fontsize="small")
     return ax
 
 

@@ -1,9 +1,7 @@
-"""A drop-in for scikit-learn's `GaussianMixture`."""
+"""Drop-ins for scikit-learn's `GaussianMixture` and `BayesianGaussianMixture`."""
 
 import copy
-import inspect
 import math
-import warnings
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -12,9 +10,7 @@ import jax
 import numpy as np
 
 from blockem_jax.data.arrays import Numbers
-from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.streams import DataLike
-from blockem_jax.programs.calls import program
 
 try:
     from sklearn import mixture
@@ -22,36 +18,25 @@ except ImportError as error:
     raise ImportError(
         "blockem_jax.sklearn needs scikit-learn: pip install 'blockem_jax[sklearn]'"
     ) from error
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 import blockem_jax as bem
+from blockem_jax._sklearn_base import FAMILIES, FLOATS, DropIn, next_key
+from blockem_jax._sklearn_bayes import BayesianGaussianMixture
 from blockem_jax._sklearn_rounds import Pause, Start, digest
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.fitting.rounds import Run
-from blockem_jax.fitting.starts import Starter
 from blockem_jax.solvers.base import Solver
-from blockem_jax.solvers.status import has_failed
 
-_FAMILIES: dict[str, Any] = {
-    "full": bem.Gaussian,
-    "tied": bem.Gaussian,
-    "diag": bem.DiagonalGaussian,
-    "spherical": bem.SphericalGaussian,
-}
-_FLOATS = [np.float64, np.float32]
+__all__ = ["BayesianGaussianMixture", "GaussianMixture"]
+
 # Fewer rows than this are scored by NumPy sooner than anything compiles.
 _FEWEST_SCORED_ROWS = 2**13
-# Word for word scikit-learn's, because people filter warnings by their text.
-_NOT_CONVERGED = (
-    "Best performing initialization did not converge. Try different init parameters, or increase "
-    "max_iter, tol, or check for degenerate data."
-)
 
 
-class GaussianMixture(mixture.GaussianMixture):
+class GaussianMixture(DropIn, mixture.GaussianMixture):
     """`sklearn.mixture.GaussianMixture`, fitted by blockem_jax.
 
     It adds `sample_weight`, `partial_fit`, and two parameters:
@@ -104,27 +89,13 @@ class GaussianMixture(mixture.GaussianMixture):
         )
         self.solver, self.window = solver, window
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.array_api_support = False
-        return tags
-
     def fit(self, X: DataLike, y: object = None, sample_weight: Numbers | None = None) -> Self:
         x, weights = self._checked(X, sample_weight, first=True)
         with jax.enable_x64(x.dtype == np.float64):
             fitted = (self._continued if self._is_warm else self._best_start)(x, weights)
         self.__dict__.update(vars(fitted))
-        if not self.converged_ and self.max_iter > 0:
-            # Filters may also name the module that scikit-learn warns from.
-            origin = mixture.GaussianMixture.fit
-            place = inspect.getfile(origin), origin.__code__.co_firstlineno, origin.__module__
-            warnings.warn_explicit(_NOT_CONVERGED, ConvergenceWarning, *place)
+        self._warn_unless_converged()
         return self
-
-    def fit_predict(
-        self, X: DataLike, y: object = None, sample_weight: Numbers | None = None
-    ) -> np.ndarray:
-        return self.fit(X, sample_weight=sample_weight).predict(X)
 
     def partial_fit(
         self, X: DataLike, y: object = None, sample_weight: Numbers | None = None
@@ -171,27 +142,7 @@ class GaussianMixture(mixture.GaussianMixture):
         """The fit as a blockem_jax `Mixture`."""
         return self._mixture(bem.Mixture, self._parameters(), self._dtype)
 
-    def _checked(
-        self, X: DataLike, sample_weight: Numbers | None, first: bool
-    ) -> tuple[np.ndarray, Any]:
-        self._validate_params()
-        x = validate_data(self, X, dtype=_FLOATS, ensure_min_samples=1 + first, reset=first)
-        if first:
-            if len(x) < self.n_components:
-                raise ValueError(
-                    f"Expected n_samples >= n_components but got n_components = "
-                    f"{self.n_components}, n_samples = {len(x)}"
-                )
-            self._check_parameters(x, xp=np)
-        if sample_weight is None:
-            return x, None
-        return x, _check_sample_weight(sample_weight, x, dtype=x.dtype, ensure_non_negative=True)
-
     # Fitting
-
-    @property
-    def _is_warm(self) -> bool:
-        return self.warm_start and hasattr(self, "converged_")
 
     @under_any_mesh
     def _best_start(self, x: np.ndarray, weights: np.ndarray | None) -> Self:
@@ -201,11 +152,11 @@ class GaussianMixture(mixture.GaussianMixture):
             given[2] = self._inverse(np.asarray(self.precisions_init, float))
         random_state = check_random_state(self.random_state)
         if all(part is not None for part in given):
-            return self._fitted(given, x, weights, _next_key(random_state), self.max_iter)
+            return self._fitted(given, x, weights, next_key(random_state), self.max_iter)
         starter = self._starter(x, weights)
         best, best_marks = None, np.full(2, -np.inf)
         for _ in range(self.n_init):
-            key = _next_key(random_state)
+            key = next_key(random_state)
             found = _parts(starter.form.restored(starter.start(key)))
             if starter.method == "random":  # the other starts have it from their M-step
                 found[2] += self.reg_covar * (np.eye(x.shape[1]) if self._is_full else 1)
@@ -225,16 +176,10 @@ class GaussianMixture(mixture.GaussianMixture):
             raise failure
         return best
 
-    def _starter(self, x: np.ndarray, weights: np.ndarray | None) -> Starter:
-        method = "random" if self.init_params.startswith("random") else "kmeans"
-        family, chunk = _FAMILIES[self.covariance_type], bem.Chunk(x, weights)
-        options: dict[str, Any] = self._options | {"method": method}
-        return Starter.of(family, chunk, self.n_components, False, Leeway.ALL, **options)
-
     @under_any_mesh
     def _continued(self, x: np.ndarray, weights: np.ndarray | None) -> Self:
         """A copy after a warm start."""
-        key = _next_key(check_random_state(self.random_state))
+        key = next_key(check_random_state(self.random_state))
         if (run := self._carried_for(x, weights, self.solver)) is not None:
             start = [part[: len(self.means_)] for part in _parts(run.state.model)]
             return self._fitted(start, x, weights, key, self.max_iter, run=run)
@@ -257,24 +202,9 @@ class GaussianMixture(mixture.GaussianMixture):
     ) -> Self:
         """A copy, fitted from `start` or on from `run`."""
         pause = Pause(run)
-        with warnings.catch_warnings(action="ignore", category=bem.ConvergenceWarning):
-            result = bem.fit(
-                self._mixture(Start, start, x.dtype),
-                x,
-                self.solver,
-                sample_weight=weights,
-                max_rounds=pause.rounds + n_rounds,
-                tol=bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None,
-                key=key,
-                callback=self._report if self.verbose > 1 else None,
-                checkpoint=pause,
-            )
-        if self.verbose:
-            print(result)
-        if result.status == bem.Status.INTERRUPTED:
-            raise KeyboardInterrupt
-        if has_failed(result.status):
-            raise ValueError(f"Fitting the mixture model failed. {result.status.message}")
+        tol = bem.Change(self.tol) if isinstance(self.solver, bem.EM) else self.tol or None
+        options = {"max_rounds": pause.rounds + n_rounds, "tol": tol, "checkpoint": pause}
+        result = self._run(self._mixture(Start, start, x.dtype), x, weights, key, **options)
         fitted, history = copy.copy(self), jax.device_get(result.history)
         fitted._keep(*_parts(result.model))
         if not self.reg_covar and n_rounds and np.any(result.collapsed):
@@ -283,9 +213,8 @@ class GaussianMixture(mixture.GaussianMixture):
         # scikit-learn records the objective before each M-step.
         fitted.lower_bounds_ = (history.objective - np.nan_to_num(history.gain)).tolist()
         fitted.lower_bound_ = fitted.lower_bounds_[-1] if fitted.n_iter_ else -np.inf
-        ran_out = result.status == bem.Status.MAX_ROUNDS
-        fitted.converged_ = not ran_out and result.status != bem.Status.NOT_STATIONARY
-        if ran_out and self.warm_start:
+        fitted.converged_ = self._has_converged(result)
+        if result.status == bem.Status.MAX_ROUNDS and self.warm_start:
             fitted._carry(pause.run, x, weights, self.solver)
         return fitted
 
@@ -293,10 +222,6 @@ class GaussianMixture(mixture.GaussianMixture):
         """scikit-learn has no floors, so its own round raises if it could not go on from here."""
         with np.errstate(all="ignore"):
             copy.copy(self)._m_step(x, self._e_step(x)[1])
-
-    def _report(self, now: bem.Round) -> None:
-        if now.number % self.verbose_interval == 0:
-            print(f"  Iteration {now.number}\t{now.seconds:.3f}s\tobjective {now.objective:.5f}")
 
     # A solver's state holds from call to call, until its context or the attributes change.
 
@@ -313,15 +238,6 @@ class GaussianMixture(mixture.GaussianMixture):
     # Attributes and models
 
     @property
-    def _is_full(self) -> bool:
-        return _FAMILIES[self.covariance_type].is_full
-
-    @property
-    def _options(self) -> dict[str, Any]:
-        floor = {"ridge": self.reg_covar} if self.reg_covar else {"min_variance": 0}
-        return floor | {"tied": self.covariance_type == "tied"}
-
-    @property
     def _dtype(self) -> np.dtype:
         return np.result_type(np.float32, *self._attributes())
 
@@ -336,24 +252,19 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def _mixture(self, kind: type[bem.Mixture], parts: list[Any], dtype: np.dtype) -> bem.Mixture:
         weights, means, spread = (np.asarray(part, dtype) for part in parts)
-        return kind(weights, _FAMILIES[self.covariance_type](means, spread, **self._options))
-
-    def _inverse(self, spread: np.ndarray) -> np.ndarray:
-        return np.linalg.inv(spread) if self._is_full else 1 / spread
+        return kind(weights, FAMILIES[self.covariance_type](means, spread, **self._options))
 
     def _keep(self, weights: np.ndarray, means: np.ndarray, spread: np.ndarray) -> None:
         self.weights_, self.means_, self._carried = weights, means, None
         self.covariances_ = spread[0] if self.covariance_type == "tied" else spread
-        wide = self.covariances_.astype(float)
-        root = np.linalg.cholesky(wide).mT if self._is_full else wide**0.5
-        self.precisions_ = self._inverse(wide).astype(spread.dtype)
-        self.precisions_cholesky_ = self._inverse(root).astype(spread.dtype)
+        self.precisions_ = self._inverse(self.covariances_.astype(float)).astype(spread.dtype)
+        self.precisions_cholesky_ = self._precision_root(self.covariances_)
 
     # Scoring
 
     def _readable(self, X: DataLike) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, dtype=_FLOATS, reset=False)
+        return validate_data(self, X, dtype=FLOATS, reset=False)
 
     def _suits_numpy(self, x: np.ndarray) -> bool:
         return len(x) < _FEWEST_SCORED_ROWS and self._dtype == np.float64
@@ -370,15 +281,6 @@ class GaussianMixture(mixture.GaussianMixture):
 
     def _score(self, x: np.ndarray, weights: Any) -> float:
         return float(np.average(self._log_prob(x).astype(float), weights=weights))
-
-
-def _next_key(random_state: np.random.RandomState) -> jax.Array:
-    return _first_key(np.int32(random_state.randint(2**31)))
-
-
-@program
-def _first_key(seed: jax.Array) -> jax.Array:
-    return jax.random.split(jax.random.key(seed), 1)[0]
 
 
 def _parts(model: bem.Mixture) -> list[np.ndarray]:

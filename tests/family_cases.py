@@ -22,12 +22,17 @@ class Free(NamedTuple):
     back: Callable
 
 
+def _unit(a):
+    return a / np.linalg.norm(a, axis=-1, keepdims=True)
+
+
 def _matrix(a):
     return np.tril(a) @ np.tril(a).T
 
 
 REAL, POSITIVE = Free(np.array, np.array), Free(np.exp, np.log)
 UNIT, SIMPLEX = Free(special.expit, special.logit), Free(lambda a: special.softmax(a, -1), np.log)
+SPHERE = Free(_unit, np.array)
 MATRIX = Free(_matrix, np.linalg.cholesky)
 
 
@@ -130,6 +135,21 @@ CASES = {
         {"shape": (POSITIVE, [[1e6, 9], [2e6, 3]]), "rate": (POSITIVE, [[1e3, 1], [1.99e3, 2]])},
         lambda x, shape, rate: stats.gamma(shape, scale=1 / rate).logpdf(x).sum(1),
         -1,
+    ),
+    "NegativeBinomial": Case(
+        bem.NegativeBinomial,
+        {"mean": (POSITIVE, [[2, 300], [25, 40]]), "shape": (POSITIVE, [[1.5, 20], [6, 3]])},
+        lambda x, mean, r: stats.nbinom(r, r / (r + mean)).logpmf(x).sum(1),
+        1.5,
+    ),
+    "VonMisesFisher": Case(
+        bem.VonMisesFisher,
+        {
+            "direction": (SPHERE, [[0.6, 0.8, 0], [0, -0.6, 0.8]]),
+            "concentration": (POSITIVE, [4, 30]),
+        },
+        lambda x, m, k: stats.vonmises_fisher(_unit(m), float(k)).logpdf(_unit(x)),
+        1e30,
     ),
     "Exponential": Case(
         bem.Exponential,

@@ -40,7 +40,7 @@ def test_m_step_is_what_an_optimiser_finds(name):
     with jax.enable_x64(True):
         model = case.model(np.float64)
         shares = softmax(case.joint(model, x), axis=1)
-        if name == "StudentT":  # its M-step has a second hidden variable, so only the limit agrees
+        if name in ("StudentT", "NegativeBinomial"):  # with more hidden, only the limit agrees
             one = jax.tree.map(lambda leaf: leaf[:1], model.components)
             fitted = bem.fit(
                 bem.Mixture([1.0], one), x, sample_weight=shares[:, 0], tol=1e-11

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.analysis.printing import as_text, named_numbers
+from blockem_jax.analysis.printing import named_numbers
 from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.covariates import joined
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.preparation.checking import cast, is_sound, refuse_model
@@ -19,6 +20,7 @@ from blockem_jax.data.preparation.preparing import refuse_rounded_model
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
+from blockem_jax.data.writing import as_html, as_text
 from blockem_jax.families.stacks import normalise, split
 from blockem_jax.fitting.lanes import count_lanes, in_batches, keys_at, split_key
 from blockem_jax.fitting.rounds import advance, begin
@@ -72,21 +74,28 @@ class Bootstrap(eqx.Module):
         values = self._values(statistic)
         return _summary(values, self.status, tail), _summary(values, self.status, 1 - tail)
 
-    def table(self, level: float = 0.95) -> dict[str, list[Any]]:
+    def table(self, level: float = 0.95, prefix: str = "") -> dict[str, list[Any]]:
         """One row for each number in the model, with its interval at this `level`.
 
-        It is a dictionary of columns, which any dataframe library takes.
+        It is a dictionary of columns, which any dataframe library takes. Only names that start
+        with `prefix` are kept, so "gate" gives the effects of covariates.
         """
         models = jax.device_get((self.model, self.standard_error(), *self.interval(level)))
         names = ("parameter", "estimate", "standard_error", "low", "high")
         rows = [
             (cells[0][0], *(value for _, value in cells))
             for cells in zip(*map(named_numbers, models), strict=True)
+            if cells[0][0].startswith(prefix)
         ]
+        if not rows:
+            raise ValueError(f"No parameter has a name that starts with {prefix!r}.")
         return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
 
     def __repr__(self) -> str:
         return "Bootstrap(<traced>)" if is_traced(self) else as_text(self.table())
+
+    def _repr_html_(self) -> str:
+        return as_html(self.table())
 
 
 @program
@@ -115,6 +124,7 @@ def bootstrap(
     sample_weight: Numbers | None = None,
     weight_kind: WeightKind | None = None,
     labels: Numbers | None = None,
+    covariates: Any = None,
     max_rounds: int = MAX_ROUNDS,
 ) -> Bootstrap:
     """Refit a fitted `model` on `n_replicates` resamples of `data`, many at a time.
@@ -124,10 +134,10 @@ def bootstrap(
     - `key` draws the resamples. Without one they are always the same.
     - `weight_kind` says what `sample_weight` holds: "counts" of repeated rows, or "sampling"
       weights, which stay with their rows. Whole numbers are counts unless it says otherwise.
-    - `solver`, `labels` and `max_rounds` are as in `fit`.
+    - `solver`, `labels`, `covariates` and `max_rounds` are as in `fit`.
     """
     keys = split_key(as_key(key), as_count(n_replicates, "n_replicates", least=2))
-    chunk = Chunk(data, sample_weight, labels)
+    chunk = Chunk(joined(data, covariates), sample_weight, labels)
     leeway = leeway_for(solver, None, keys)
     given = read_task(model, chunk, solver, TOL, None, None, is_traced(keys), leeway)
     if not given.rows.source.is_resident or given.rules.eager:
@@ -208,4 +218,5 @@ def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
         order = matches[jnp.argsort(places)]
         weights.append(own[order])
         groups.append(take(group, order))
-    return rebuilt(model, jnp.concatenate(weights), groups)
+    model = rebuilt(model, jnp.concatenate(weights), groups)
+    return replace(model, gate=model.gate and model.gate.against_first())

@@ -3,30 +3,18 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from blockem_jax.data.arrays import as_numbers, float_type, to_device
 from blockem_jax.data.preparation.checking import refuse_model, refuse_rounded_clusters
-from blockem_jax.data.preparation.schema import Leeway
-from blockem_jax.data.rows import Rows
-from blockem_jax.data.streams import DataLike
-from blockem_jax.data.tiles import map_rows
-from blockem_jax.families.base import Family
 from blockem_jax.families.gaussian import missing
 from blockem_jax.families.gaussian.base import AbstractGaussian
 from blockem_jax.families.gaussian.full import Gaussian
-from blockem_jax.families.kernel import Kernel, Scores
-from blockem_jax.families.product import Product
 from blockem_jax.families.stacks import normalise
 from blockem_jax.models.mixture.model import Mixture
-from blockem_jax.models.mixture.passes import all_scores, pass_width, with_kernels
-from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import linalg
-from blockem_jax.numerics.control import replace
-from blockem_jax.numerics.products import product
 from blockem_jax.programs.calls import program
 
 
@@ -39,8 +27,8 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     the model was fitted to a table.
     """
     family = getattr(model, "components", None)
-    if not isinstance(family, AbstractGaussian):
-        raise TypeError("condition needs a Mixture of one stack of Gaussians.")
+    if not isinstance(family, AbstractGaussian) or model.gate is not None:
+        raise TypeError("condition needs a Mixture of one stack of Gaussians, without covariates.")
     refuse_model(model)
     dtype = float_type(family.mean)
     refuse_rounded_clusters(model, None, dtype)
@@ -76,48 +64,6 @@ def _conditioned(model: Mixture, given: dict[int, Array]) -> Mixture:
         spread = spread[:, rest]
     mean = (family.mean + offset[..., 0].T)[:, rest]
     columns = family.columns and [family.columns[place] for place in rest]
-    return Mixture(weights[:, 0], type(family)(mean, spread, columns=columns))
-
-
-def impute(model: Mixture, x: DataLike) -> PyTree:
-    """`x` with each NaN in a Gaussian's columns replaced by its mean, given the rest of the row.
-
-    `model` is a mixture of Gaussians, or of a `Product`, which gives one array for each part. For
-    regression, make the column to predict NaN.
-    """
-    family = getattr(model, "components", None)
-    parts = family.parts if isinstance(family, Product) else [family]
-    if not any(isinstance(part, AbstractGaussian) for part in parts):
-        raise TypeError("impute needs a Mixture of one stack of Gaussians, alone or in a Product.")
-    return score_rows(_imputed, replace(model, components=_allowing_holes(family)), x, Leeway.ROWS)
-
-
-def _allowing_holes(family: Any) -> Family:
-    if isinstance(family, Product):
-        return replace(family, parts=tuple(map(_allowing_holes, family.parts)))
-    return replace(family, missing=True) if isinstance(family, AbstractGaussian) else family
-
-
-def _imputed(model: Mixture, rows: Rows) -> PyTree:
-    def run(kernels: list[Kernel]) -> PyTree:
-        def body(values: PyTree) -> PyTree:
-            shares, normaliser = normalise(all_scores(kernels, values))
-            shares = jnp.where(jnp.isneginf(normaliser)[None], jnp.nan, shares)
-            return _filled(model.components, kernels[0], values, shares)
-
-        return map_rows(body, rows, pass_width(kernels, [model.n_components]))
-
-    return with_kernels(model, rows, run)
-
-
-def _filled(family: Family, kernel: Any, values: PyTree, shares: Scores) -> PyTree:
-    if isinstance(family, Product):
-        parts = zip(family.part_names, family.parts, kernel.kernels, strict=True)
-        return {name: _filled(part, own, values[name], shares) for name, part, own in parts}
-    if not isinstance(family, AbstractGaussian):
-        return values
-    if isinstance(family, Gaussian):
-        expected = kernel.expected_rows(kernel.features(values), shares)
-    else:
-        expected = product("kt,kd->td", shares, family.mean)
-    return jax.lax.select(jnp.isnan(values), expected, values)
+    return Mixture(
+        weights[:, 0], (Gaussian if family.is_full else type(family))(mean, spread, columns=columns)
+    )

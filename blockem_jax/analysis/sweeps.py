@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import itertools
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -13,9 +12,9 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm import tqdm
 
-from blockem_jax.analysis.printing import as_text
 from blockem_jax.analysis.weighting import Weighting, WeightKind
 from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.covariates import joined
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.preparation.schema import Leeway
@@ -25,7 +24,9 @@ from blockem_jax.data.sources.base import TileOutput
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.data.tables import collected
 from blockem_jax.data.tiles import Tile, scan_tiles
+from blockem_jax.data.writing import as_html, as_text
 from blockem_jax.families.base import FamilyLike, Recipe
+from blockem_jax.families.gaussian.structured import StructuredGaussian
 from blockem_jax.families.stacks import normalise
 from blockem_jax.fitting.contest import Contest
 from blockem_jax.fitting.host import progress_bar
@@ -39,6 +40,7 @@ from blockem_jax.models.base import Scalar
 from blockem_jax.models.mixture.form import can_widen, resized
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
+from blockem_jax.models.summary import criteria
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import is_traced, is_tracing, replace
 from blockem_jax.numerics.elementary import weighted
@@ -75,9 +77,14 @@ class Sweep:
         """The model that won."""
         return self.best.model
 
+    def _marked(self) -> dict[str, list[Any]]:
+        return {"": ["*" * (row == self.best_row) for row in range(len(self.results))]} | self.table
+
     def __repr__(self) -> str:
-        marks = ["*" * (row == self.best_row) for row in range(len(self.results))]
-        return as_text({"": marks} | self.table)
+        return as_text(self._marked())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._marked())
 
 
 @under_any_mesh
@@ -93,6 +100,7 @@ def sweep(
     sample_weight: Numbers | None = None,
     weight_kind: WeightKind | None = None,
     labels: Numbers | None = None,
+    covariates: Any = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -100,14 +108,16 @@ def sweep(
 
         model = bem.sweep([bem.Gaussian, bem.DiagonalGaussian], x, range(1, 9)).model
 
-    - `families`: a family as `init` takes it, or a list of them to compare.
+    - `families`: a family as `init` takes it, or a list of them to compare. `StructuredGaussian`
+      with no structure stands for all fourteen.
     - `criterion`: the lowest wins, or for "held_out" the highest likelihood of `validation`. As in
       `best`, failed fits and spikes on a few rows lose to all others.
     - `weight_kind` says what `sample_weight` holds, which sets the number of rows in the criteria:
       "counts" of repeated rows, or "sampling" weights. Whole numbers are counts unless it says
       otherwise.
     - `progress` forces the bar on or off.
-    - `key`, `n_restarts`, `labels` and any other `options`, such as `moves`, go to `fit_restarts`.
+    - `key`, `n_restarts`, `labels`, `covariates` and any other `options`, such as `moves`, go to
+      `fit_restarts`.
     """
     if criterion not in ("bic", "aic", "icl", "held_out"):
         raise ValueError(f"criterion must be 'bic', 'aic', 'icl' or 'held_out', not {criterion!r}.")
@@ -122,7 +132,8 @@ def sweep(
             "sweep returns models of unlike shapes, so it cannot run under a transform."
         )
     sizes = sorted({as_count(size, "Each of n_components") for size in n_components})
-    families = families if isinstance(families, list) else [families]
+    given = families if isinstance(families, list) else [families]
+    families = [own for family in given for own in _each_structure(family, options)]
     if not sizes or not families:
         raise ValueError("sweep needs at least one family and one number of components.")
     for_fit = {
@@ -131,7 +142,10 @@ def sweep(
         if name in options
     }
     for_fit |= {"n_restarts": n_restarts, "key": as_key(key), "progress": False}
-    chunk, validation = Chunk(collected(x), sample_weight, labels), collected(validation)
+    chunk, validation = (
+        Chunk(collected(joined(x, covariates)), sample_weight, labels),
+        collected(validation),
+    )
     leeway = leeway_for(for_fit.get("solver"), validation, for_fit["key"])
     leeway = leeway if for_fit.get("mesh") is None else Leeway.NONE
     n_fits = as_count(n_restarts, "n_restarts")
@@ -166,6 +180,19 @@ def sweep(
     if (status := results[row].status) != Status.CONVERGED and for_fit.get("tol", 0) is not None:
         warn_caller(f"The best fit stopped with {status}. {status.message}")
     return Sweep(table, results, criterion, row)
+
+
+def _each_structure(family: Any, options: dict[str, Any]) -> list[Any]:
+    recipe = Recipe(family, {}) if isinstance(family, type) else family
+    if (
+        getattr(recipe, "family", None) is not StructuredGaussian
+        or "structure" in recipe.options | options
+    ):
+        return [family]
+    return [
+        StructuredGaussian.using(structure=own, **recipe.options)
+        for own in StructuredGaussian.STRUCTURES
+    ]
 
 
 def _fitted(starters: list[Starter], options: dict[str, Any], bar: tqdm) -> list[Result]:
@@ -210,10 +237,8 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[Starter]:
 def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> dict[str, Any]:
     model, scale = result.model, n_rows / float(rows.total_weight)
     log_likelihood, doubt = (scale * float(total) for total in _totals(model, rows.bare()))
-    count = int(model.n_parameters)
-    bic = count * math.log(n_rows) - 2 * log_likelihood
-    scores = {"n_parameters": count, "log_likelihood": log_likelihood, "bic": bic}
-    scores |= {"aic": 2 * (count - log_likelihood), "icl": bic + 2 * doubt}
+    scores = criteria(log_likelihood, int(model.n_parameters), n_rows)
+    scores["icl"] = scores["bic"] + 2 * doubt
     if held is not None:
         scores["held_out"] = float(_totals(model, held.bare())[0] / held.total_weight)
     health = {"collapsed": int(np.sum(np.asarray(result.collapsed))), "spiked": bool(result.spiked)}

@@ -84,6 +84,7 @@ class Traits(NamedTuple):
     careful_is_slow: bool = False  # whether it goes cell by cell without its fast kernel
     heavy_tailed: bool = False  # so that a start should not give a far row a component of its own
     q_reads_rows: bool = False  # so that it cannot be had for some of the statistics alone
+    is_coupled: bool = False  # whether its M-step takes all components at once, even empty ones
     doubles: bool = False  # whether its fast kernel is worth running in float64
     keeps_frozen: bool = False  # whether it never moves frozen parameters, so none are put back
 

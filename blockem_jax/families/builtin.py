@@ -20,6 +20,7 @@ class TableFamily(ExactGain, Checked, FromFewRows):
     # The parameter whose shape gives the columns, and the names of its axes after the first.
     main: ClassVar[str]
     axes: ClassVar[tuple[str, ...]] = ("columns",)
+    takes_holes: ClassVar[bool] = True  # whether it can marginalise missing cells
     support: ClassVar[str]  # what its cells may hold, in words
 
     @property

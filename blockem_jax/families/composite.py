@@ -116,6 +116,7 @@ class Composite(HasParts, Tiled, ExactGain, Floored, Rounded, Checked, FromFewRo
             ascends=all(part.ascends for part in parts),
             careful_is_slow=any(part.careful_is_slow for part in parts),
             q_reads_rows=any(part.q_reads_rows for part in parts),
+            is_coupled=any(part.is_coupled for part in parts),
             heavy_tailed=any(part.heavy_tailed for part in parts),
             looks_at_values=any(part.looks_at_values for part in parts),
         )

@@ -57,7 +57,8 @@ def updated(family: F, evidence: Evidence) -> F:
     if isinstance(family, HasParts):  # each part has been through here
         return new
     new = _tied(family, new, jnp.argmax(evidence.counts)) if family.ties else new
-    return constrained(family, new, None if family.traits.has_prior else evidence.suffices)
+    moves_all = family.traits.has_prior or family.traits.is_coupled
+    return constrained(family, new, None if moves_all else evidence.suffices)
 
 
 def q(family: F, candidate: F, evidence: Evidence) -> PerComponent:
@@ -105,6 +106,11 @@ def with_frozen(family: F, names: Collection[str], mask: PerComponent) -> F:
     return replace(family, frozen=frozen or None)
 
 
+def are_separate(family: Family) -> bool:
+    """Whether its components can be updated one at a time."""
+    return not family.ties and not family.traits.is_coupled
+
+
 def has_frozen(family: Family) -> bool:
     parts = family.parts if isinstance(family, HasParts) else ()
     return bool(family.frozen) or any(map(has_frozen, parts))
@@ -115,9 +121,9 @@ def count_free(family: Family, live: Mask) -> Int[Array, ""]:
     total = jnp.int32(0)
     if isinstance(family, HasParts):
         return sum((count_free(own, for_each_inner(live, own)) for own in family.stacks), total)
-    for name, size in family.parameter_counts.items():
+    for name in family.parameter_counts:
         copies = jnp.sum(live & ((family.frozen or {}).get(name, 0) == 0), dtype=jnp.int32)
-        total += size * (jnp.minimum(copies, 1) if name in family.ties else copies)
+        total += protocols.count_free(family, name, copies)
     return total
 
 

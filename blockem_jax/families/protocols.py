@@ -152,6 +152,15 @@ class FromFewRows(Family):
         return self
 
 
+class Counted(Family):
+    """Counts its free numbers in a way of its own."""
+
+    def count_free(self, name: str, copies: Int[Array, ""]) -> Int[Array, ""]:
+        """Those in the field `name`, of which a fit estimates that many `copies`."""
+        size = self.parameter_counts[name]
+        return size * (jnp.minimum(copies, 1) if name in self.ties else copies)
+
+
 class HasParts(Family):
     """Made of other families, each with its own prior, ties and frozen parameters."""
 
@@ -197,4 +206,5 @@ points = _for_any_family(FromFewRows, FromFewRows.points)
 information = _for_any_family(FromFewRows, FromFewRows.information)
 with_pseudo_row = _for_any_family(FromFewRows, FromFewRows.with_pseudo_row)
 for_unseen_rows = _for_any_family(FromFewRows, FromFewRows.for_unseen_rows)
+count_free = _for_any_family(Counted, Counted.count_free)
 covering = _for_any_family(FromFewRows, FromFewRows.covering)

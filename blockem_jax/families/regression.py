@@ -79,6 +79,7 @@ class LinearRegression(TableFamily, Tiled, Floored, Rounded):
     intercept: PerComponent
     variance: PerComponent
     main: ClassVar[str] = "coefficients"
+    takes_holes: ClassVar[bool] = False
     axes: ClassVar[tuple[str, ...]] = ("predictors",)
     support: ClassVar[str] = "numbers small enough to square"
 

@@ -51,6 +51,7 @@ class StudentT(TableFamily, Tiled, Floored, Rounded):
     min_variance: ByColumn | None
     tied: bool = eqx.field(static=True)
     main: ClassVar[str] = "mean"
+    takes_holes: ClassVar[bool] = False
     support: ClassVar[str] = Gaussian.support
 
     def __init__(

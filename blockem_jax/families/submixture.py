@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sources.unrolled import merged_axes
-from blockem_jax.families import protocols
+from blockem_jax.families import constraints, protocols
 from blockem_jax.families import stacks as stacking
 from blockem_jax.families.base import Evidence, Family
 from blockem_jax.families.composite import Composite
@@ -32,7 +32,7 @@ class Submixture(Composite):
     """
 
     def __init__(self, weights: Family, groups: Sequence[Family]) -> None:
-        if any(group.ties for group in groups):
+        if not all(map(constraints.are_separate, groups)):
             raise ValueError("A mixture that serves as a component cannot have tied parameters.")
         self.parts = (weights, *groups)
         self._configure()

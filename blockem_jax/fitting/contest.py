@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from blockem_jax.data.covariates import joined
 from blockem_jax.data.options import as_count, as_key, as_real
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import read_rows
@@ -23,8 +24,8 @@ from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import handed_over, host_loop, progress_bar
 from blockem_jax.fitting.lanes import count_lanes, in_batches, keys_at, split_key
 from blockem_jax.fitting.moves.search import LEAST_GAIN, moved
-from blockem_jax.fitting.ranking import Marks, as_on_host, best, pick
-from blockem_jax.fitting.result import Result
+from blockem_jax.fitting.ranking import Marks, best, pick
+from blockem_jax.fitting.result import Result, as_on_host
 from blockem_jax.fitting.rounds import begin, compiled_loop
 from blockem_jax.fitting.starts import Starter, resident
 from blockem_jax.fitting.task import (
@@ -227,7 +228,7 @@ def _starts(
     family, options, chunk = (
         own.family,
         own.init_options,
-        Chunk(own.x, own.sample_weight, own.labels),
+        Chunk(joined(own.x, own.covariates), own.sample_weight, own.labels),
     )
     if callable(family) and not isinstance(family, type):
         if options:

@@ -7,11 +7,13 @@ from typing import Any
 from jaxtyping import PRNGKeyArray
 
 from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.covariates import joined
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.preparation.checking import cast, refuse_model
 from blockem_jax.data.preparation.preparing import finished
 from blockem_jax.data.streams import Chunk, DataLike
+from blockem_jax.data.tables import collected
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import Callback, Journal, burst, handed_over, host_loop
 from blockem_jax.fitting.result import Result
@@ -27,6 +29,7 @@ from blockem_jax.fitting.task import (
     refuse_host_options,
 )
 from blockem_jax.models.base import LatentModel
+from blockem_jax.models.mixture.model import with_gate
 from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
@@ -41,6 +44,7 @@ def fit(
     *,
     sample_weight: Numbers | None = None,
     labels: Numbers | None = None,
+    covariates: Any = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | Change | None = TOL,
     key: PRNGKeyArray | None = None,
@@ -58,6 +62,8 @@ def fit(
     - `solver` proposes each round. By default it is `Auto()`.
     - `sample_weight` holds one number, 0 or more, for each row.
     - `labels` holds each row's known component, or -1.
+    - `covariates` makes a mixture's weights depend on other columns: an array or a table with the
+      same rows, or the names of some columns of `data`.
     - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`.
     - `key` shuffles window blocks. Without one the fit is deterministic.
     - `validation` is held-out data. After `patience` rounds without a better score on it, the
@@ -74,7 +80,8 @@ def fit(
     if not isinstance(checkpoint, Journal | None):
         raise TypeError(f"checkpoint must be a Checkpoint(path), not {checkpoint!r}.")
     keep = callback is not None or is_traced(key)  # a callback could change the data
-    chunk = Chunk(data, sample_weight, labels)
+    chunk = Chunk(collected(joined(data, covariates)), sample_weight, labels)
+    model = with_gate(model, chunk.data)
     leeway = leeway_for(solver, validation, key, patience, getattr(tol, "bound", tol))
     if checkpoint is not None:
         leeway &= checkpoint.leeway()

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from blockem_jax.fitting.result import Result
-from blockem_jax.numerics.control import is_traced, replace, take
+from blockem_jax.fitting.result import Result, as_on_host
+from blockem_jax.numerics.control import is_traced, take
 from blockem_jax.programs.calls import program
-from blockem_jax.solvers.status import Status, has_failed
+from blockem_jax.solvers.status import has_failed
 
 
 class Marks(NamedTuple):
@@ -69,10 +69,3 @@ def best(results: Result | Sequence[Result]) -> Result:
         )
     winner = pick(results)
     return winner if is_traced(winner) else as_on_host(winner)
-
-
-def as_on_host(result: Result) -> Result:
-    """A compiled loop's result in the form that the host loop gives."""
-    rounds = int(result.rounds)
-    history = jax.device_put(take(jax.tree.map(np.asarray, result.history), slice(rounds)))
-    return replace(result, status=Status(int(result.status)), history=history)

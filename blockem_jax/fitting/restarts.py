@@ -31,6 +31,7 @@ def fit_restarts(
     solver: Solver | None = None,
     sample_weight: Numbers | None = None,
     labels: Numbers | None = None,
+    covariates: Any = None,
     max_rounds: int = MAX_ROUNDS,
     tol: float | Change | None = TOL,
     validation: DataLike | None = None,
@@ -55,8 +56,8 @@ def fit_restarts(
     - `screen_rounds`: every restart gets that many rounds, and only the best `keep_fraction` of
       them are fitted in full.
     - `mesh` spreads the restarts over its devices.
-    - `solver`, `sample_weight`, `labels`, `max_rounds`, `tol`, `validation`, `patience`, `callback`
-      and `progress` are as in `fit`.
+    - `solver`, `sample_weight`, `labels`, `covariates`, `max_rounds`, `tol`, `validation`,
+      `patience`, `callback` and `progress` are as in `fit`.
     """
     contest = Contest(**locals())
     return contest.finished(contest.winner())

@@ -1,14 +1,19 @@
 """What a fit returns."""
 
+import html
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.registry import saveable
-from blockem_jax.numerics.control import is_traced
+from blockem_jax.models.mixture import showing
+from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.summary import Summary
+from blockem_jax.numerics.control import is_traced, replace, take
 from blockem_jax.solvers.status import Status, is_accepted
 
 
@@ -58,6 +63,9 @@ class Result(eqx.Module):
     - `history`: a `History`.
     - `details`: from the solver, such as windowEM's `Population`.
     - `gain_from_moves`: by how much the moves of `fit_restarts` raised the objective, or None.
+    - `total_weight`: that of the data, which without sample weights is its number of rows.
+
+    A batch of results, as `vmap` gives, can be indexed.
     """
 
     model: Any
@@ -70,11 +78,46 @@ class Result(eqx.Module):
     history: History
     details: PyTree
     gain_from_moves: Float[Array, ""] | None = None
+    total_weight: Float[Array, ""] | None = None
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the status is `CONVERGED`."""
         return jnp.asarray(self.status == Status.CONVERGED)
+
+    def __getitem__(self, index: Any) -> "Result":
+        if not (batch := np.shape(self.objective)):
+            raise TypeError("This is a single result, and not a batch.")
+        if not is_traced(index):
+            np.empty(batch[0])[index]  # JAX would clamp an index that is out of range
+        own = take(self, np.asarray(index) if isinstance(index, list) else index)
+        return own if np.ndim(own.objective) or is_traced(own) else as_on_host(own)
+
+    def summary(self) -> Summary:
+        """The `summary` of a fitted mixture, with its class sizes and fit criteria."""
+        if not isinstance(self.model, Mixture) or np.ndim(self.objective):
+            raise TypeError("summary needs a single fit of a Mixture. Index a batch first.")
+        n_rows = log_likelihood = None
+        if self.total_weight is not None:
+            n_rows = float(self.total_weight)
+            log_likelihood = n_rows * float(self.objective) - float(self.model.log_prior())
+        own = showing.summary(self.model, n_rows, log_likelihood)
+        own.tables["fit"] |= {
+            "status": [str(Status(int(self.status)))],
+            "rounds": [int(self.rounds)],
+        }
+        return own
+
+    def _has_model_to_show(self) -> bool:
+        return isinstance(self.model, Mixture) and showing.can_show(self.model)
+
+    def __str__(self) -> str:
+        return f"{self!r}\n\n{self.model}" if self._has_model_to_show() else repr(self)
+
+    def _repr_html_(self) -> str | None:
+        if not self._has_model_to_show():
+            return None
+        return f"<p>{html.escape(repr(self))}</p>{self.model._repr_html_()}"
 
     def __repr__(self) -> str:
         if is_traced((self.status, self.objective)) or not eqx.is_array(self.objective):
@@ -89,3 +132,10 @@ class Result(eqx.Module):
             f"objective {float(self.objective):.7g} a row"
             + (f", collapsed components {collapsed})" if collapsed else ")")
         )
+
+
+def as_on_host(result: Result) -> Result:
+    """A compiled loop's result in the form that the host loop gives."""
+    rounds = int(result.rounds)
+    history = jax.device_put(take(jax.tree.map(np.asarray, result.history), slice(rounds)))
+    return replace(result, status=Status(int(result.status)), history=history)

@@ -233,6 +233,7 @@ def conclude(task: Task, run: Run, status: Count, history: History) -> Result:
         validation=None if task.held_out is None else _held_out_score(task.held_out, final.model),
         history=history,
         details=details,
+        total_weight=rows.total_weight,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from blockem_jax.data.arrays import Numbers, float_type
+from blockem_jax.data.covariates import joined, outcomes
 from blockem_jax.data.labels import as_responsibilities
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.options import as_count, as_key
@@ -21,14 +22,15 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.streams import Chunk, DataLike, as_stream
 from blockem_jax.data.tables import collected
-from blockem_jax.families import protocols
+from blockem_jax.data.writing import kind_of
+from blockem_jax.families import naming, protocols
 from blockem_jax.families.base import FamilyLike
 from blockem_jax.families.priors import Dirichlet
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
 from blockem_jax.fitting.task import leeway_for
 from blockem_jax.models.mixture.form import Widened, resized
-from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.model import Mixture, with_gate
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.programs.calls import program_with_static
 from blockem_jax.programs.staging import (
@@ -51,6 +53,7 @@ def init(
     method: Literal["kmeans", "random"] = "kmeans",
     labels: Numbers | None = None,
     responsibilities: Numbers | None = None,
+    covariates: Any = None,
     weight_prior: Dirichlet | None = None,
     **options: Any,
 ) -> Mixture:
@@ -67,16 +70,19 @@ def init(
     - `labels` (one integer a row, or -1) or `responsibilities` (rows by components): the M-step on
       those.
 
-    `key` seeds the search, and without one the start is always the same. `sample_weight` is as in
-    `fit`, and `weight_prior` is a `Dirichlet` on the mixing weights. Other `options` go to the
-    family, such as `missing`, `prior`, `tied` and `min_variance`.
+    `key` seeds the search, and without one the start is always the same. `sample_weight` and
+    `covariates` are as in `fit`, and `weight_prior` is a `Dirichlet` on the mixing weights. Other
+    `options` go to the family, such as `missing`, `prior`, `tied` and `min_variance`.
     """
     options |= {
         "method": method,
         "responsibilities": responsibilities,
         "weight_prior": weight_prior,
     }
-    chunk, keep = Chunk(x, sample_weight, labels), is_traced((key, responsibilities))
+    chunk, keep = (
+        Chunk(joined(x, covariates), sample_weight, labels),
+        is_traced((key, responsibilities)),
+    )
     leeway = leeway_for(None, None, key)
     starter = Starter.of(family, chunk, n_components, keep, leeway, **options)
     return starter.form.restored(starter.start(as_key(key)))
@@ -165,7 +171,8 @@ def _template(
 ) -> Mixture:
     x = given_data(x) if isinstance(x, Rows) else x
     stream = as_stream(x)
-    data = stream.peek() if stream else x
+    whole = stream.peek() if stream else x
+    data = outcomes(whole)
     is_several = isinstance(n_components, list | tuple)
     if is_several and not (isinstance(family, list | tuple) and len(family) == len(n_components)):
         raise ValueError(f"n_components is {n_components}, so family must be a list as long.")
@@ -177,10 +184,14 @@ def _template(
         group = template_for(kind, data, size, options)
         if stream and group.traits.looks_at_values and not stream.endless:
             for later in stream.filled_data():
-                group = protocols.covering(group, template_for(kind, later, size, options))
+                group = protocols.covering(
+                    group, template_for(kind, outcomes(later), size, options)
+                )
         groups.append(group)
     even = np.full(sum(sizes), 1 / sum(sizes), float_type(*jax.tree.leaves(groups)))
-    return Mixture(even, groups if is_several else groups[0], prior=prior)
+    model = Mixture(even, groups if is_several else groups[0], prior=prior)
+    read = {name for own in naming.leaf_families(groups[0]) for name in own.columns or ()}
+    return with_gate(replace(model, frame=kind_of(data, read)), whole)
 
 
 @program_with_static("method", "is_sample", "branches", repeats="keys")

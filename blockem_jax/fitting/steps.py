@@ -12,6 +12,7 @@ from blockem_jax.data.preparation.preparing import finished, read_shaped
 from blockem_jax.data.preparation.schema import Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
+from blockem_jax.families.constraints import are_separate
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.update import Update
@@ -54,7 +55,7 @@ def m_step(
     if mask is not None:
         if not isinstance(model, Mixture):
             raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")
-        if any(group.ties for group in model.groups):
+        if not all(map(are_separate, model.groups)):
             raise ValueError("Tied components cannot be updated apart. Leave out the mask.")
         mask = jnp.asarray(mask)
         if mask.shape != model.weights.shape or mask.dtype != bool:

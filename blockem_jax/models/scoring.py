@@ -27,6 +27,7 @@ from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.padded import Padded
 from blockem_jax.data.sources.sharded import Sharded
 from blockem_jax.data.streams import Chunk, Stream, as_stream
+from blockem_jax.data.tables import collected
 from blockem_jax.numerics.control import is_traced, pad_axes, replace, take, when
 from blockem_jax.programs.calls import program_with_static
 
@@ -41,6 +42,7 @@ def score_rows(score: Score[M], model: M, x: object, leeway: Leeway = Leeway.ALL
     If the `leeway` lets components be added, they are what any second axis of a score runs over.
     """
     model.schema.check_shapes(None)
+    x = collected(x)
     if isinstance(x, Rows) and not x.source.is_resident:
         x = given_data(x)
     if (stream := as_stream(x)) is not None:
@@ -56,6 +58,8 @@ def score_rows(score: Score[M], model: M, x: object, leeway: Leeway = Leeway.ALL
     scores, valid = _score(score, form.working(converted), source)
     if is_traced(valid) or not valid:
         refuse_model(model)
+    if not is_traced(valid) and not valid and (lenient := _more_lenient(model)) is not None:
+        return score_rows(score, lenient, x, leeway)
     # A prepared row of weight 0 may hold anything.
     is_doubted = not is_traced(valid) and not valid
     if reading and is_doubted and not checking.is_valid(converted, as_read(source, reading)):
@@ -68,12 +72,20 @@ def score_rows(score: Score[M], model: M, x: object, leeway: Leeway = Leeway.ALL
     return take(scores, slice(-padding)) if padding else scores
 
 
+def _more_lenient(model: M) -> M | None:
+    """Kernels for missing cells are slower, so they wait until some row needs them."""
+    lenient = model.schema.with_holes()
+    return lenient if len(set(map(jax.tree.structure, (model, lenient)))) > 1 else None
+
+
 def _score_stream(score: Score[M], model: M, stream: Stream) -> np.ndarray:
     if stream.endless:
         raise ValueError("An endless stream cannot be scored. Score its chunks.")
     reader, parts = Reader(model, stream, "x"), []
     begun = ((p, _score(score, reader.model, reader.placed(p))) for p in reader.first_epoch())
     for piece, (scores, valid) in one_behind(begun):
+        if not valid and (lenient := _more_lenient(model)) is not None:
+            return _score_stream(score, lenient, stream)
         if not valid:
             reader.check(piece)
         parts.append(take(jax.device_get(scores), slice(piece.count)))

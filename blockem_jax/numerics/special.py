@@ -26,19 +26,37 @@ def _tail(large: Real) -> Real:
     return (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))) / large
 
 
+def _series(large: Real) -> Real:
+    return jnp.log(large) / 2 - HALF_LOG_TAU - _tail(large)
+
+
+def _slope_series(large: Real) -> Real:
+    r = large**-2
+    return 0.5 / large + r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r * (1 / 240 - r / 132))))
+
+
 def stirling(a: Real) -> Real:
     """a log(a) - a - log Gamma(a)"""
     is_large, small, large = _by_size(a)
     direct = small * jnp.log(small) - small - gammaln(small)
-    return jnp.where(is_large, jnp.log(large) / 2 - HALF_LOG_TAU - _tail(large), direct)
+    return jnp.where(is_large, _series(large), direct)
 
 
 def stirling_slope(a: Real) -> Real:
     """log(a) - digamma(a), the derivative of `stirling`."""
     is_large, small, large = _by_size(a)
-    r = large**-2
-    tail = r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r * (1 / 240 - r / 132))))
-    return jnp.where(is_large, 0.5 / large + tail, jnp.log(small) - digamma(small))
+    return jnp.where(is_large, _slope_series(large), jnp.log(small) - digamma(small))
+
+
+def after_counts(shape: Real, counts: Real, slope: bool) -> Real:
+    """`stirling` or its slope at `shape` plus whole `counts`, with no gamma function for each."""
+    edge = _series_edge(shape)
+    large = shape + jnp.maximum(counts, edge)
+    total = _slope_series(large) if slope else _series(large)
+    for small in range(int(edge)):
+        known = (stirling_slope if slope else stirling)(shape + small)
+        total = jnp.where(counts == small, jax.lax.optimization_barrier(known), total)
+    return total
 
 
 def gamma_shape(gap: Real) -> Real:

@@ -106,7 +106,7 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
             cure = f"{rule}, in {dtype}."
             if not np.isfinite(value):
                 cure = "Drop the row or fill in the value."
-                if np.isnan(value) and not model.schema.keeps_integers(path):
+                if np.isnan(value) and model.schema.may_be_missing(path):
                     cure += " To marginalise it instead, give `init` or the family missing=True."
             where = f"{name}{jax.tree_util.keystr(path)}"
             raise ValueError(f"{where} has {value} at {place}, column {label!r}. {cure}")

@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from blockem_jax.data import arrays, rounding
 from blockem_jax.data.arrays import Numbers
+from blockem_jax.data.covariates import joined
 from blockem_jax.data.meshes import under_any_mesh
 from blockem_jax.data.preparation import checking
 from blockem_jax.data.preparation.checking import cast, working_type
@@ -40,6 +41,7 @@ def prepare(
     sample_weight: Numbers | None = None,
     labels: Numbers | None = None,
     *,
+    covariates: Any = None,
     mesh: Mesh | None = None,
 ) -> Rows:
     """Check `data` once, and put a copy on the device with its weights and known labels.
@@ -55,9 +57,11 @@ def prepare(
       twice, and stays where it is.
     - `sample_weight`: one number, 0 or more, for each row.
     - `labels`: each row's known component, or -1.
+    - `covariates`: as in `fit`, for a model that has a gate.
     - `mesh`: divides the rows among its devices. Each process gives its own rows.
     """
-    return read_rows(model, Chunk(data, sample_weight, labels), mesh=mesh, keep=True)
+    chunk = Chunk(joined(data, covariates), sample_weight, labels)
+    return read_rows(model, chunk, mesh=mesh, keep=True)
 
 
 def read_rows(

@@ -76,12 +76,20 @@ class Schema(Generic[M]):
         """Whether integers in that part of the data stay so, rather than taking the fit's type."""
         return True
 
+    def may_be_missing(self, path: KeyPath) -> bool:
+        """Whether a family reads that part of the data, and so might marginalise its holes."""
+        return not self.keeps_integers(path)
+
     def check_shapes(self, values: PyTree) -> None:
         """Raise if the shapes of the model, or of `values` unless that is None, are wrong."""
 
     def supports(self, values: PyTree) -> PyTree:
         """For each cell, whether the model can score it."""
         return jax.tree.map(jnp.isfinite, values)
+
+    def with_holes(self) -> Any:
+        """The model, ready to marginalise missing cells in so far as it can."""
+        return self.model
 
     def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
         """The name of a refused cell's column, and what belongs there."""

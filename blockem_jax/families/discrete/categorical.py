@@ -28,7 +28,7 @@ from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace
 from blockem_jax.numerics.elementary import safe_divide
-from blockem_jax.numerics.products import add_by_key
+from blockem_jax.numerics.products import add_by_key, product
 from blockem_jax.numerics.special import best_rate
 
 # Beyond this many categories, looking a cell up is quicker than a feature for each.
@@ -213,6 +213,12 @@ class Categorical(OnSimplex):
 
     def terms(self, cells: Array) -> tuple[Terms, float]:
         return [(cells[None] == self._codes(cells).T[..., None]).astype(cells.dtype)], 0.0
+
+    def _likeliest(self, shares: Float[Array, "components tile"]) -> Float[Array, "tile dim"]:
+        """Each column's likeliest cell, in rows with these `shares` of the components."""
+        places = jnp.argmax(product("kt,kdc->tdc", shares, self.probabilities), axis=2)
+        cells = jnp.asarray(self._codes(shares))[np.arange(self.dim)[None], places]
+        return cells + 0 * shares[0][:, None]  # an impossible row stays NaN
 
     def sample(self, key: PRNGKeyArray, labels: Int[Array, " rows"]) -> Array:
         ends, width = jnp.cumsum(self.probabilities, axis=-1), self.probabilities.shape[-1]

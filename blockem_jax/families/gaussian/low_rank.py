@@ -56,6 +56,7 @@ class LowRankGaussian(TableFamily, Tiled, Floored, Rounded):
     min_variance: ByColumn | None
     tied: bool = eqx.field(static=True)
     main: ClassVar[str] = "mean"
+    takes_holes: ClassVar[bool] = False
     support: ClassVar[str] = DiagonalGaussian.support
 
     def __init__(

@@ -53,7 +53,9 @@ class MixtureEngine(Engine[M]):
             *map(constraints.after_window, stepped.groups, fallback.groups, seen), strict=True
         )
         weights = jnp.where(jnp.concatenate(scarce), fallback.weights, stepped.weights)
-        return rebuilt(self.model, normalised(self.model, weights), groups)
+        model = rebuilt(self.model, normalised(self.model, weights), groups)
+        # Components from two models may not have what those of one share.
+        return model.engine.project(rows) if any(g.traits.is_coupled for g in groups) else model
 
     def health(self, statistics: MixtureStatistics, rows: Rows) -> Health:
         return diagnose(Update(self.model, statistics, rows))

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from blockem_jax.data.covariates import OUTCOMES
 from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.families.packing import Packing, unnamed
 from blockem_jax.families.product import Product
 from blockem_jax.models.base import count_parameters
-from blockem_jax.models.mixture.parameters import M, rebuilt
+from blockem_jax.models.mixture.parameters import M, rebuilt, without_gate
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import replace
 
@@ -57,25 +58,38 @@ class Compact(Widened):
 
     columns: Any
     packing: Packing | None
+    frame: Any
+    is_gated: bool
 
     @classmethod
     def suiting(cls, model: Any, n_rows: int, leeway: Leeway, n_fits: int) -> "Compact":
-        (family,), size = model.groups, model.n_components
+        (family,), size = without_gate(model).groups, model.n_components
         each, width = count_parameters(model) // size, size
         if Leeway.COMPONENTS in leeway and can_widen(model):
             width = buckets.for_components(size, n_rows, each * n_fits)
         packing = Packing.of(family) if isinstance(family, Product) else None
-        return cls(width * each, size, width, family.columns, packing, leeway=leeway)
+        labels = family.columns, packing, model.frame, model.gate is not None
+        return cls(width * each, size, width, *labels, leeway=leeway)
 
     def values(self, values: PyTree) -> PyTree:
-        return values if self.packing is None else self.packing.values(values)
+        if self.packing is None:
+            return values
+        if self.is_gated:
+            return values | {OUTCOMES: self.packing.values(values[OUTCOMES])}
+        return self.packing.values(values)
 
     def working(self, model: Any) -> Any:
-        family = (self.packing.packed if self.packing else unnamed)(*model.groups)
-        return super().working(rebuilt(model, model.weights, [family]))
+        family = (self.packing.packed if self.packing else unnamed)(*without_gate(model).groups)
+        return super().working(_with_family(model, family, None))
 
     def unshaped(self, fitted: Any, n_axes: int = 0) -> Any:
         fitted = self.trimmed(fitted, n_axes)
-        (family,) = fitted.groups
+        (family,) = without_gate(fitted).groups
         family = self.packing.unpacked(family, n_axes + 1) if self.packing else family
-        return rebuilt(fitted, fitted.weights, [replace(family, columns=self.columns)])
+        return _with_family(fitted, replace(family, columns=self.columns), self.frame)
+
+
+def _with_family(model: M, family: Any, frame: Any) -> M:
+    return replace(
+        rebuilt(without_gate(model), model.weights, [family]), gate=model.gate, frame=frame
+    )

@@ -1,47 +1,56 @@
 """The finite mixture."""
 
+from functools import partial
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from blockem_jax.data.arrays import Numbers, as_parameter, owned
+from blockem_jax.data.arrays import Numbers, as_parameter, owned, to_device
+from blockem_jax.data.covariates import COVARIATES, are_in, joined
 from blockem_jax.data.options import as_count, as_key
 from blockem_jax.data.preparation.checking import refuse_model
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import DataLike
-from blockem_jax.families import constraints, stacks
+from blockem_jax.data.tables import collected
+from blockem_jax.data.writing import as_dataframe
+from blockem_jax.families import constraints, naming, stacks
 from blockem_jax.families.base import Family
 from blockem_jax.families.discrete.multinomial import Multinomial
+from blockem_jax.families.gate import Gate
 from blockem_jax.families.kernel import Scores
 from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.families.stacks import first_largest, normalise, split
 from blockem_jax.families.submixture import Submixture
-from blockem_jax.models.base import Engine, Scalar
-from blockem_jax.models.mixture import passes
+from blockem_jax.models.base import Engine, Scalar, row_log_probs
+from blockem_jax.models.mixture import passes, sampling, showing
 from blockem_jax.models.mixture.engine import MixtureEngine
 from blockem_jax.models.mixture.freezing import count_free, freeze
-from blockem_jax.models.mixture.parameters import MixtureParameters, has_prior, rebuilt
+from blockem_jax.models.mixture.new_rows import for_any_rows
+from blockem_jax.models.mixture.parameters import (
+    MixtureParameters,
+    has_prior,
+    rebuilt,
+    without_gate,
+)
 from blockem_jax.models.mixture.passes import MixtureStatistics
 from blockem_jax.models.mixture.schema import MixtureSchema
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.models.mixture.weights import normalised, pseudo_counts
 from blockem_jax.models.scoring import score_rows
-from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import replace, take
+from blockem_jax.models.summary import Summary
+from blockem_jax.numerics.control import is_traced, replace, take
 from blockem_jax.numerics.elementary import grown, safe_log, weighted
-from blockem_jax.programs.calls import program_with_static
 
 # Allows weights typed to four digits, such as three of 0.3333.
 _WEIGHT_SUM_TOLERANCE = 1e-3
 # Keeps the past steps of a vanishing component from dwarfing all others in `whiten`.
 _NEGLIGIBLE_WEIGHT = 1e-6
-# The same on every platform, so that a key gives the same rows on all.
-_DRAWS_AT_ONCE = 2**16
 
 
 @saveable
@@ -54,12 +63,20 @@ class Mixture(MixtureParameters):
     - `weights`: K numbers that add up to 1.
     - `components`: a family that holds K components, or several that hold K between them.
     - `prior`: a `Dirichlet` on the weights.
+    - `gate`: a `Gate`, which makes each row's weights depend on its covariates. `weights` then
+      holds the components' shares of all the rows.
     """
 
     def __init__(
-        self, weights: Numbers, components: Any, *, prior: Dirichlet | None = None
+        self,
+        weights: Numbers,
+        components: Any,
+        *,
+        prior: Dirichlet | None = None,
+        gate: Gate | None = None,
     ) -> None:
         self.weights, self.frozen = as_parameter(weights, "weights"), None
+        self.gate, self.frame = None, None
         is_several = isinstance(components, list | tuple)
         self.components = (
             tuple(map(_as_family, components)) if is_several else _as_family(components)
@@ -74,6 +91,25 @@ class Mixture(MixtureParameters):
             prior = require_prior(prior, Dirichlet, "the weights")
             prior = prior.spread_evenly(self.weights.dtype, self.weights.shape)
         self.prior = prior
+        if gate is not None:
+            _refuse_gate(self, gate)
+            self.gate = gate
+
+    def __repr__(self) -> str:
+        return repr(showing.brief(self)) if showing.can_show(self) else eqx.tree_pformat(self)
+
+    def _repr_html_(self) -> str | None:
+        return showing.brief(self)._repr_html_() if showing.can_show(self) else None
+
+    def summary(self, x: DataLike | None = None, *, covariates: Any = None) -> Summary:
+        """Every parameter by name, as a `Summary`.
+
+        Given the data `x` and any `covariates`, it has the class sizes and fit criteria too.
+        """
+        if x is None:
+            return showing.summary(self, None, None)
+        scores = np.asarray(self.log_prob(x, covariates=covariates), float)
+        return showing.summary(self, float(scores.size), float(scores.sum()))
 
     def freeze(self, *names: str, components: Numbers | None = None) -> Self:
         """A copy in which a fit leaves the parameters `names` as they are, bit for bit.
@@ -94,19 +130,43 @@ class Mixture(MixtureParameters):
 
     # Scoring
 
-    def posterior(self, x: DataLike) -> Float[Array, "rows components"]:
-        """The probability of each component, given each row of `x`; NaN if none can give it."""
-        return score_rows(_row_posteriors, self, x)
+    def log_prob(self, x: DataLike, *, covariates: Any = None) -> Float[Array, " rows"]:
+        """The log-likelihood of each row of `x`, given any `covariates`.
 
-    def predict(self, x: DataLike) -> Int[Array, " rows"]:
-        """The most probable component of each row of `x`; -1 for one that none can give."""
-        return score_rows(_row_labels, self, x)
+        Here and in `posterior` and `predict`, `x` may be a single row. Outside a JAX transform,
+        missing cells are marginalised if the family can do that.
+        """
+        return _scored(row_log_probs, self, x, covariates)
 
-    def sample(self, key: PRNGKeyArray, n: int) -> PyTree:
-        """`n` independent rows, drawn with `key`."""
+    def posterior(self, x: DataLike, *, covariates: Any = None) -> Float[Array, "rows components"]:
+        """Each component's probability, given each row of `x` and any `covariates`.
+
+        It is NaN for a row that none can give.
+        """
+        return _scored(_row_posteriors, self, x, covariates)
+
+    def predict(self, x: DataLike, *, covariates: Any = None) -> Int[Array, " rows"]:
+        """The likeliest component of each row of `x`, given any `covariates`; -1 if impossible."""
+        return _scored(_row_labels, self, x, covariates)
+
+    def weights_given(self, covariates: DataLike) -> Float[Array, "rows components"]:
+        """The mixing weights of rows that have these `covariates`."""
+        return sampling.gate_weights(self, _read_covariates(self, covariates))
+
+    def sample(self, key: PRNGKeyArray, n: int | None = None, *, covariates: Any = None) -> Any:
+        """`n` independent rows drawn with `key`, or under a gate, one for each of `covariates`.
+
+        They are the kind of dataframe that the model was started from, if any, and else arrays.
+        """
         self.schema.check_shapes(None)
         refuse_model(self)
-        return _sample(self, as_key(key), as_count(n, "n", least=0))
+        if self.gate is not None or covariates is not None:
+            covariates = _read_covariates(self, covariates)
+            if n not in (None, len(covariates)):
+                raise ValueError(f"n is {n}, but covariates has {len(covariates)} rows.")
+            n = len(covariates)
+        drawn = sampling.draw(self, as_key(key), as_count(n, "n", least=0), covariates)
+        return as_users_table(self, drawn)
 
     # What solvers use
 
@@ -205,27 +265,59 @@ def _row_labels(model: Mixture, rows: Rows) -> Int[Array, " rows"]:
     return passes.map_scores(model, rows, labels, relative=True)
 
 
-@program_with_static("n", repeats="n")
-def _sample(model: Mixture, key: PRNGKeyArray, n: int) -> PyTree:
-    n_batches = max(1, -(-n // _DRAWS_AT_ONCE))
+def _scored(score: Any, model: Mixture, x: object, covariates: Any) -> Any:
+    return for_any_rows(partial(score_rows, score, model), model, joined(x, covariates))
 
-    def batch(key: PRNGKeyArray) -> PyTree:
-        label_key, key = jax.random.split(key)
-        shape = (-(-n // n_batches),)
-        labels = jax.random.choice(label_key, model.n_components, shape, p=model.weights)
-        return stacks.sample(model.groups, key, labels.astype(jnp.int32))
 
-    if n_batches == 1:
-        return batch(key)
-    together = hardware.tiles_at_once(_DRAWS_AT_ONCE)
-    drawn = jax.lax.map(batch, jax.random.split(key, n_batches), batch_size=together)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n], drawn)
+def as_users_table(model: Mixture, values: PyTree) -> Any:
+    """Rows as the kind of dataframe that `model` was started from, if they can be."""
+    if model.frame is None or is_traced(values):
+        return values
+    try:
+        columns = list(naming.columns_of(stacks.reader(without_gate(model).groups), values))
+    except LookupError:
+        return values
+    return as_dataframe(columns, model.frame)
+
+
+def _refuse_gate(model: Mixture, gate: object) -> None:
+    if not isinstance(gate, Gate):
+        raise TypeError(f"gate must be a Gate, not {gate!r}.")
+    if isinstance(model.components, tuple) or model.prior is not None or model.frozen is not None:
+        raise ValueError(
+            "Covariates need components of one family, and weights that are not frozen and have "
+            "no prior."
+        )
+
+
+def with_gate(model: Any, data: Any) -> Any:
+    """`model`, with a gate that keeps its weights if it has none for the covariates in `data`."""
+    if not isinstance(model, Mixture) or model.gate is not None or not are_in(data):
+        return model
+    gate = Gate.template(data[COVARIATES], model.n_components)
+    _refuse_gate(model, gate)
+    weights = model.weights if is_traced(model) else np.asarray(model.weights)
+    xp = weights.__array_namespace__()
+    return replace(model, gate=replace(gate, intercept=xp.log(xp.where(weights > 0, weights, 1))))
+
+
+def _read_covariates(model: Mixture, covariates: object) -> Float[Array, "rows terms"]:
+    if model.gate is None or covariates is None:
+        raise TypeError("Give covariates if the model was fitted with them, and only then.")
+    table = to_device(model.gate.read(collected(covariates), "covariates"), model.weights.dtype)
+    model.gate.check_shapes(table)
+    if not is_traced(table) and len(bad := np.argwhere(~np.isfinite(table))):
+        row, label = bad[0, 0], model.gate.label(bad[0, 1])
+        raise ValueError(f"covariates is not finite at row {row}, column {label!r}.")
+    return table
 
 
 def _as_family(component: object) -> Any:
     """One mixture, or a batch of them, as a stack of components."""
     if not isinstance(component, Mixture):
         return component
+    if component.gate is not None:
+        raise ValueError("A mixture that serves as a component cannot have covariates.")
     if component.frozen is not None and not np.all(np.asarray(component.frozen) > 0):
         raise ValueError("A mixture that serves as a component freezes all its weights, or none.")
     inner = take(component, None) if component.weights.ndim == 1 else component

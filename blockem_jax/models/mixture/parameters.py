@@ -1,11 +1,15 @@
 """The parameters of a mixture, which is all that its passes and steps need of it."""
 
+import typing
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import equinox as eqx
 
+from blockem_jax.data.writing import FrameKind
 from blockem_jax.families.base import Family
+from blockem_jax.families.gate import Gate
+from blockem_jax.families.gated import Gated
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.families.priors import Dirichlet
 from blockem_jax.models.base import LatentModel
@@ -17,10 +21,14 @@ class MixtureParameters(LatentModel):
     components: Any  # one family, or a tuple of them, whose own fields users read
     prior: Dirichlet | None = eqx.field(repr=False)
     frozen: PerComponent | None = eqx.field(repr=False)  # 1 where a weight is
+    gate: Gate | None = eqx.field(repr=False)
+    frame: FrameKind | None = eqx.field(static=True, repr=False)  # that it was started from
 
     @property
     def groups(self) -> tuple[Family, ...]:
         """The stacks of components, as a tuple even if there is one."""
+        if self.gate is not None:
+            return (Gated.of(self.components, self.gate),)
         return self.components if isinstance(self.components, tuple) else (self.components,)
 
     @property
@@ -33,8 +41,15 @@ M = TypeVar("M", bound=MixtureParameters)
 
 
 def rebuilt(model: M, weights: PerComponent, groups: Sequence[Family]) -> M:
+    if model.gate is not None:
+        family, gate = typing.cast(Gated, groups[0]).parts
+        return replace(model, weights=weights, components=family, gate=gate)
     components = tuple(groups) if isinstance(model.components, tuple) else groups[0]
     return replace(model, weights=weights, components=components)
+
+
+def without_gate(model: M) -> M:
+    return model if model.gate is None else replace(model, gate=None)
 
 
 def has_prior(model: MixtureParameters) -> bool:

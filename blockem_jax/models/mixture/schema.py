@@ -1,24 +1,34 @@
 """How a mixture reads, checks and measures its data: as its families do."""
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
+from blockem_jax.data.covariates import COVARIATES, are_in
 from blockem_jax.data.preparation.schema import Form, Leeway, Schema
 from blockem_jax.data.rows import Data
 from blockem_jax.families import protocols, stacks
 from blockem_jax.models.mixture.form import Compact
+from blockem_jax.models.mixture.new_rows import allowing_holes
 from blockem_jax.models.mixture.parameters import MixtureParameters
 
 
 class MixtureSchema(Schema[MixtureParameters]):
     def read(self, data: object, name: str) -> PyTree:
+        if self.model.gate is None and are_in(data):
+            raise TypeError(
+                f"The model has no gate for the covariates of {name}. Fit it with them."
+            )
         return protocols.read(stacks.reader(self.model.groups), data, name)
 
     def keeps_integers(self, path: KeyPath) -> bool:
         return False
+
+    def may_be_missing(self, path: KeyPath) -> bool:
+        return self.model.gate is None or path[0].key != COVARIATES
 
     def check_shapes(self, values: PyTree) -> None:
         for group in self.model.groups:
@@ -32,6 +42,9 @@ class MixtureSchema(Schema[MixtureParameters]):
 
     def supports(self, values: PyTree) -> PyTree:
         return stacks.accepts(self.model.groups, values)
+
+    def with_holes(self) -> Any:
+        return allowing_holes(self.model)
 
     def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
         return protocols.explain(self.model.groups[0], path, column)

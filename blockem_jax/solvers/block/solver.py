@@ -11,6 +11,7 @@ from blockem_jax.data.options import NEVER, as_real
 from blockem_jax.data.preparation.checking import cast
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
+from blockem_jax.families.constraints import are_separate
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.models.base import LatentModel
 from blockem_jax.models.mixture.model import Mixture
@@ -122,13 +123,14 @@ class BlockEM(Solver):
     @staticmethod
     def supports(model: LatentModel) -> bool:
         """Whether the components of `model` can be updated one at a time."""
-        return isinstance(model, Mixture) and not any(group.ties for group in model.groups)
+        return isinstance(model, Mixture) and all(map(are_separate, model.groups))
 
     def configure(self, model: LatentModel, rows: Rows) -> tuple[Solver, Rules]:
         if isinstance(model, Mixture) and not self.supports(model):
             raise ValueError(
-                "BlockEM updates components one at a time, and tied ones share a parameter. "
-                "Use the default solver, EM() or WindowEM()."
+                "BlockEM updates components one at a time, and those that are tied or "
+                "structured, or have covariates, share parameters. Use the default solver, EM() or "
+                "WindowEM()."
             )
         if not isinstance(model, Mixture):
             raise TypeError(
