@@ -106,10 +106,11 @@ class StructuredGaussian(Gaussian, Counted):
         own = choose(evidence.suffices, own, self.covariance)
         # A shape of its own needs all of its floors, or it would thin without end.
         share = jnp.where(self._structure.shape == VARYING, 1, _SHARE_OF_FLOORS).astype(own.dtype)
-        own = choose(self._structure.orientation == IDENTITY, _aligned(own), own)
+        own = choose(self._structure.orientation == IDENTITY, structures.aligned(own), own)
         own += share * (self._floored(target, own, evidence) - own)
         shares = counts / jnp.sum(counts)
-        return structures.likeliest(self._structure, own, shares, self.covariance), shares
+        constant = evidence.survey.constant
+        return structures.likeliest(self._structure, own, shares, self.covariance, constant), shares
 
     def _maximise(self, target: Target, evidence: Evidence) -> Self:
         covariance, shares = self._unfloored(target, evidence)
@@ -127,29 +128,30 @@ class StructuredGaussian(Gaussian, Counted):
 
     def floored_directions(self, evidence: Evidence) -> tuple[Int[Array, " components"], Array]:
         seen: Moments = evidence.statistics
-        own = choose(self._structure.orientation == IDENTITY, _aligned(seen.scatter), seen.scatter)
+        evidence = evidence._replace(smooth=False)
+        own = choose(
+            self._structure.orientation == IDENTITY, structures.aligned(seen.scatter), seen.scatter
+        )
         shared = seen.count[:, None, None] * self._unfloored(self._target(evidence), evidence)[0]
         seen = replace(seen, scatter=choose(self._structure.shape == VARYING, own, shared))
         return super().floored_directions(evidence._replace(statistics=seen))
 
-    def _structured(self) -> Self:
+    def _structured(self, survey: Survey) -> Self:
+        """The nearest components that have the structure, before any floors."""
         shares, own = self.shares / jnp.sum(self.shares), self.covariance
-        covariance = structures.likeliest(self._structure, own, shares, own)
-        return replace(self, covariance=covariance)
+        covariance = structures.likeliest(self._structure, own, shares, own, survey.constant)
+        least = jnp.where(survey.constant[None], self._resolution(self.mean, survey), 0)
+        return replace(self, covariance=covariance + linalg.diagonal_matrix(least))
 
     def project(self, survey: Survey) -> Self:
-        return Gaussian.project(super().project(survey)._structured(), survey)
+        return Gaussian.project(super().project(survey)._structured(survey), survey)
 
     def moved(self, change: Self, survey: Survey) -> Self:
         """A floor would undo the structure, so a fit that rests on one takes no leap in it."""
-        new = super().moved(change, survey)._structured()
+        new = super().moved(change, survey)._structured(survey)
         floored = Gaussian.project(new, survey).covariance
         is_free = jnp.all((floored == new.covariance) | (self.shares == 0)[:, None, None])
         return replace(new, covariance=choose(is_free, floored, self.covariance))
 
     def around(self, centres: ByColumn, rows: Rows) -> Self:
-        return super().around(centres, rows)._structured()
-
-
-def _aligned(matrices: Matrices) -> Matrices:
-    return linalg.diagonal_matrix(linalg.diagonal(matrices))
+        return super().around(centres, rows)._structured(Survey.of_rows(rows, False))
