@@ -22,6 +22,9 @@ BENCHMARKS = {
     "list_optima": "large.optima",
     "thousands": "large.many_components",
     "factors": "large.low_rank",
+    "chains": "chains.run",
+    "series": "chains.series",
+    "analysts": "analysts.run",
     "windows": "windows.run",
     "families": "families.run",
     "learned": "learned.run",
@@ -39,7 +42,7 @@ BENCHMARKS = {
     "groups": "first_call.row_counts",
     "warm": "first_call.warm",
 }
-PEERS = [*peers.PEERS, "stepmix", "mixle", "numpy"]
+PEERS = [*peers.PEERS, "stepmix", "mixle", "hmmlearn", "dynamax", "numpy"]
 
 
 def main():

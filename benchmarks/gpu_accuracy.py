@@ -16,7 +16,6 @@ import blockem_jax as bem
 from benchmarks import peers, problems
 from benchmarks.problems import Shape
 from blockem_jax import sfs
-from examples import hidden_markov
 from tests.family_cases import CASES, Gumbel, gumbel_rows
 
 # In standard deviations for means, as a share for variances, and in nats a row for objectives.
@@ -141,17 +140,16 @@ def spectrum():
 
 
 def chain():
-    data = jax.device_get(hidden_markov.simulate(hidden_markov.TRUTH, 500, 6))
-    result = bem.fit(hidden_markov.START, data, bem.EM())
+    emissions = bem.DiagonalGaussian([[0.0], [2.5]], [[1.0], [0.5]])
+    truth = bem.HiddenMarkov([0.7, 0.3], [[0.9, 0.1], [0.2, 0.8]], emissions)
+    x = np.asarray(truth.sample(jax.random.key(0), 5000)[0].x)
+    result = bem.fit(truth, x, bem.EM())
     model = jax.tree.map(np.float64, result.model)
-    emitted = stats.norm.pdf(
-        data["observed"], model.emissions.mean.T, model.emissions.variance.T**0.5
-    )
-    belief = model.initial * emitted[:, 0]
-    for step in range(1, 6):
-        after = belief @ model.transition * emitted[:, step]
-        belief = np.where(step < data["length"][:, None], after, belief)
-    return _miss(result, np.log(belief.sum(axis=1)).mean(), -np.inf)
+    belief, total = model.initial, 0.0
+    for emitted in stats.norm.pdf(x, model.emissions.mean.T, model.emissions.variance.T**0.5):
+        total += np.log(belief @ emitted)
+        belief = belief * emitted / (belief @ emitted) @ model.transition
+    return _miss(result, total / len(x), -np.inf)
 
 
 def checks():

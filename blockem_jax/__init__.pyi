@@ -8,6 +8,7 @@ from .analysis.sweeps import Sweep, sweep
 from .data.preparation.preparing import prepare
 from .data.registry import saveable
 from .data.rows import Rows
+from .data.sequences import Sequences
 from .data.streams import Chunk, Stream
 from .data.tiles import fold
 from .families.base import Evidence, Family
@@ -37,16 +38,17 @@ from .families.student import StudentT
 from .families.von_mises import VonMisesFisher
 from .fitting.fit import fit, iterates
 from .fitting.host import Round
+from .fitting.initialising import init
 from .fitting.ranking import best
 from .fitting.restarts import fit_restarts
 from .fitting.result import History, Result
-from .fitting.starts import init
 from .fitting.steps import e_step, m_step
 from .fitting.stopping import Change
 from .io.checkpoints import Checkpoint
 from .io.files import load, save
 from .models.base import LatentModel
 from .models.emissions import EmissionModel
+from .models.markov.model import HiddenMarkov
 from .models.mixture.model import Mixture
 from .models.summary import Summary
 from .models.variational import VariationalMixture
@@ -92,6 +94,7 @@ __all__ = [
     "GammaPrior",
     "Gate",
     "Gaussian",
+    "HiddenMarkov",
     "History",
     "Laplace",
     "LatentModel",
@@ -117,6 +120,7 @@ __all__ = [
     "Rules",
     "Safeguards",
     "Schedule",
+    "Sequences",
     "Solver",
     "SphericalGaussian",
     "Squarem",

@@ -16,6 +16,7 @@ if len(sys.argv) > 2:
 
 import blockem_jax as bem  # noqa: E402
 from blockem_jax.fitting import rounds, task  # noqa: E402
+from tests import chains
 from tests.support import (  # noqa: E402
     assert_close,
     joint,
@@ -77,6 +78,16 @@ def short_lists():
     assert np.mean(result.history.objective_exact) < 0.5
     assert_close(result.objective, wanted.objective, 1e-5)
     assert_close(result.model, wanted.model, 1e-2)
+
+
+def sequences():
+    lengths = [700, 3, 50, 1, 200, 90]
+    data, start = chains.apart(chains.simulated(lengths), lengths), chains.chain()
+    rows = bem.prepare(start, data, mesh=MESH)
+    wanted, result = (bem.fit(start, own, bem.EM(), **FIVE) for own in (data, rows))
+    assert_close((result.model, result.objective), (wanted.model, wanted.objective), 1e-4)
+    assert_close(start.log_prob(rows), start.log_prob(data), 1e-5)
+    assert start.predict(rows).tolist() == start.predict(data).tolist()
 
 
 def under_a_mesh():

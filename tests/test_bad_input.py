@@ -48,6 +48,9 @@ def with_cell(value):
     ],
 )
 def test_bad_data(entry, x, message):
+    if entry == "log_prob" and message.startswith("nan"):  # a hole, which scoring marginalises
+        assert np.isfinite(ENTRIES[entry](x)).all()
+        return
     with pytest.raises((TypeError, ValueError), match=message):
         ENTRIES[entry](x)
 

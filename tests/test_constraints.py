@@ -60,7 +60,7 @@ def test_a_tied_step_pools_the_scatter_even_past_an_empty_component(family):
         list(covariances(model.components)), [np.tensordot(weights, matrices, 1)] * 3, 1e-4
     )
     assert not bem.BlockEM.supports(model)
-    with pytest.raises(ValueError, match="tied ones share"):
+    with pytest.raises(ValueError, match="tied or structured"):
         bem.fit(model, x, bem.BlockEM())
 
 

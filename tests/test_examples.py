@@ -13,7 +13,7 @@ from scipy.optimize import minimize_scalar
 from sklearn.mixture import GaussianMixture
 
 import blockem_jax as bem
-from examples import gene_frequency, hidden_markov, linkage, overrelaxed, shared_variance
+from examples import gene_frequency, linkage, overrelaxed, seasons, shared_variance
 from tests.family_cases import CASES, Gumbel, gumbel_rows
 from tests.saved_models import every_part
 from tests.support import assert_close, overlapping
@@ -58,17 +58,11 @@ def test_gene_frequency_is_the_maximum_likelihood_one(solver):
 
 
 @pytest.mark.slow
-def test_hidden_markov_model_sums_over_paths_and_recovers_its_parameters():
-    truth = hidden_markov.TRUTH
-    data = hidden_markov.simulate(truth, 1500, 12)
-    values = np.asarray(data["observed"])[0, : data["length"][0], 0]
-    paths = np.array(list(itertools.product(range(2), repeat=len(values))))
-    chances = truth.initial[paths[:, 0]] * truth.transition[paths[:, :-1], paths[:, 1:]].prod(1)
-    mean, variance = np.ravel(truth.emissions.mean), np.ravel(truth.emissions.variance)
-    chances *= stats.norm.pdf(values, mean[paths], variance[paths] ** 0.5).prod(1)
-    np.testing.assert_allclose(truth.log_prob(data)[0], np.log(chances.sum()), rtol=1e-5)
-
-    result = bem.fit(hidden_markov.START, data, tol=1e-4)
+def test_seasonal_weights_have_the_right_likelihood_and_are_recovered():
+    truth, data = seasons.TRUTH, seasons.simulate(8000)
+    chances = np.sum(truth.weights * stats.norm.pdf(data["observed"], [0, 3]), axis=2)
+    np.testing.assert_allclose(truth.log_prob(data), np.log(chances).sum(axis=1), rtol=1e-5)
+    result = bem.fit(seasons.START, data, tol=1e-4)
     assert result.status == bem.Status.CONVERGED
     assert_close(result.model, truth, 0.03)
 
@@ -121,7 +115,7 @@ def test_a_shared_parameter_is_frozen_checked_and_refused_as_one():
     frozen = start.freeze("variance", components=[1])
     assert frozen.n_parameters == 5
     assert_close(bem.m_step(frozen, bem.e_step(frozen, x)[0], x).components.variance, np.ones(3), 0)
-    with pytest.raises(ValueError, match="share a parameter"):
+    with pytest.raises(ValueError, match="share parameters"):
         bem.fit(start, x, bem.BlockEM())
     uneven = eqx.tree_at(lambda model: model.components.variance, start, np.float32([1, 1, 2]))
     with pytest.raises(ValueError, match="variance is tied, so component 2"):
@@ -148,11 +142,11 @@ def emissions_and_rows(name):
 
 @pytest.mark.parametrize("name", [*sorted(CASES), "Learned", "every part"])
 @pytest.mark.slow
-def test_a_chain_without_memory_steps_as_a_mixture_of_its_emissions(name):
+def test_even_weights_step_as_a_mixture_of_its_emissions(name):
     family, x = emissions_and_rows(name)
-    chain, mixture = hidden_markov.undecided(family), bem.Mixture([0.5, 0.5], family)
+    model, mixture = seasons.undecided(family, 5), bem.Mixture([0.5, 0.5], family)
     options = {"solver": bem.EM(), "max_rounds": 1, "tol": None}
-    stepped, wanted = bem.fit(chain, as_sequences(x, 5), **options), bem.fit(mixture, x, **options)
+    stepped, wanted = bem.fit(model, as_sequences(x, 5), **options), bem.fit(mixture, x, **options)
     assert stepped.history.accepted.all()
     assert_close(stepped.model.emissions, wanted.model.components, 2e-4)
     before = [result.objective - result.history.gain[0] for result in (stepped, wanted)]
@@ -160,28 +154,25 @@ def test_a_chain_without_memory_steps_as_a_mixture_of_its_emissions(name):
 
 
 def test_bad_emissions_are_named_by_row_step_and_column():
-    chain, counts = (
-        hidden_markov.undecided(bem.Poisson([[1.0, 2.0], [3.0, 4.0]])),
+    model, counts = (
+        seasons.undecided(bem.Poisson([[1.0, 2.0], [3.0, 4.0]]), 5),
         np.ones((6, 5, 2)),
     )
     counts[4, 3, 1] = 0.5
     with pytest.raises(ValueError, match=r"0\.5 at row 4, step 3, column 1\. Poisson takes whole"):
-        bem.fit(chain, {"observed": counts, "length": np.full(6, 5)})
+        bem.fit(model, {"observed": counts, "length": np.full(6, 5)})
     with pytest.raises(ValueError, match="has 1 columns"):
-        bem.fit(chain, {"observed": counts[..., :1], "length": np.full(6, 5)})
+        bem.fit(model, {"observed": counts[..., :1], "length": np.full(6, 5)})
     with pytest.raises(ValueError, match="same leading axes"):
-        bem.fit(chain, {"observed": np.ones(6), "length": np.full(6, 5)})
+        bem.fit(model, {"observed": np.ones(6), "length": np.full(6, 5)})
     with pytest.raises(TypeError, match="'observed'"):
-        bem.fit(chain, counts)
+        bem.fit(model, counts)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["stream", "weights", "Squarem", "WindowEM", "jit", "saved"])
-def test_a_chain_reaches_one_fit_in_every_way(way, tmp_path):
-    start, data = (
-        hidden_markov.START,
-        jax.device_get(hidden_markov.simulate(hidden_markov.TRUTH, 600, 8)),
-    )
+def test_an_emission_model_reaches_one_fit_in_every_way(way, tmp_path):
+    start, data = (seasons.START, seasons.simulate(600))
     wanted = bem.fit(start, data)
     if way == "stream":
         halves = [jax.tree.map(lambda own, n=n: own[n::2], data) for n in range(2)]

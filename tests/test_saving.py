@@ -115,7 +115,7 @@ def test_version_1_checkpoints_lose_nothing_that_a_fit_still_keeps(path, name, m
     real, unused = version_1.migrated, []
     monkeypatch.setattr(version_1, "migrated", migrated)
     bem.fit(START, X, getattr(bem, name, bem.Auto)(), checkpoint=from_version_1(name, path))
-    derived = ("n_active", "measured_q_gain", "responsibility_columns")
+    derived = ("n_active", "measured_q_gain", "responsibility_columns", "stale")
     assert unused
     assert all(old.endswith(derived) if name == "BlockEM" else ".audit" in old for old in unused)
 

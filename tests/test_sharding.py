@@ -18,6 +18,11 @@ def test_short_lists_on_four_devices():
 
 
 @pytest.mark.slow
+def test_sequences_on_four_devices():
+    assert "passed" in finish(launch("tests.on_devices", "sequences"))
+
+
+@pytest.mark.slow
 def test_calls_under_a_mesh():
     assert "passed" in finish(launch("tests.on_devices", "under_a_mesh"))
 

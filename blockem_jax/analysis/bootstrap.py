@@ -19,6 +19,7 @@ from blockem_jax.data.preparation.checking import cast, is_sound, refuse_model
 from blockem_jax.data.preparation.preparing import refuse_rounded_model
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.sequences import SEQUENCE, has_steps
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.data.writing import as_html, as_text
 from blockem_jax.families.stacks import normalise, split
@@ -39,6 +40,7 @@ from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.status import Status, has_failed, warn_caller
 
 _ALIGNMENT_ROWS = 4096
+_FEWEST_SEQUENCES = 5
 # A replicate differs from the fit by about half a nat for each parameter, over all the rows.
 _TOTAL_TOL = 0.01
 
@@ -142,6 +144,16 @@ def bootstrap(
     given = read_task(model, chunk, solver, TOL, None, None, is_traced(keys), leeway)
     if not given.rows.source.is_resident or given.rules.eager:
         raise ValueError("bootstrap needs the rows in memory, and a solver that is not timed.")
+    numbers = given.rows.source.held.values[SEQUENCE] if has_steps(given.rows.stand_in) else None
+    if (
+        numbers is not None
+        and not is_traced(numbers)
+        and (most := np.max(numbers)) < _FEWEST_SEQUENCES - 1
+    ):
+        raise ValueError(
+            f"bootstrap draws whole sequences, and needs {_FEWEST_SEQUENCES} or more, not "
+            f"{most + 1}. Cut long ones into parts."
+        )
     refuse_rounded_model(model, given.rows)
     task, model = given.bare(), cast(model, given.rows.dtype)
     start = given.form.working(model)
@@ -178,12 +190,26 @@ def _refits(
 
 
 def _resampled(rows: Rows, key: PRNGKeyArray, are_counts: bool) -> Float[Array, " rows"]:
+    if has_steps(rows.stand_in):
+        return _by_sequence(rows, key, are_counts)
     if rows.source.held.weights is not None and are_counts:
         return jax.random.poisson(key, rows.dense_weights()).astype(rows.dtype)
-    count = rows.source.n_given
+    return _times_drawn(rows, key, rows.source.n_given) * rows.dense_weights()
+
+
+def _by_sequence(rows: Rows, key: PRNGKeyArray, are_counts: bool) -> Float[Array, " rows"]:
+    numbers, weights = rows.values[SEQUENCE], rows.dense_weights()
+    if rows.source.held.weights is not None and are_counts:
+        means = jnp.zeros_like(weights).at[numbers].max(weights)
+        return jax.random.poisson(key, means).astype(rows.dtype)[numbers] * jnp.sign(weights)
+    return _times_drawn(rows, key, jnp.max(numbers) + 1)[numbers] * weights
+
+
+def _times_drawn(rows: Rows, key: PRNGKeyArray, count: Any) -> Float[Array, " rows"]:
+    """How often each of the numbers under `count` comes up in as many draws."""
     picks = jax.random.randint(key, (len(rows),), 0, count)
     picks = jnp.where(jnp.arange(len(rows), dtype=jnp.int32) < count, picks, len(rows))
-    return jnp.zeros(len(rows), rows.dtype).at[picks].add(1, mode="drop") * rows.dense_weights()
+    return jnp.zeros(len(rows), rows.dtype).at[picks].add(1, mode="drop")
 
 
 def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:

@@ -1,6 +1,7 @@
 """Every number of a model, by name."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,20 +9,26 @@ import numpy as np
 from jaxtyping import PyTree
 
 from blockem_jax.families import naming
+from blockem_jax.models.markov.model import HiddenMarkov
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.parameters import without_gate
 
 
 def named_numbers(model: PyTree) -> Iterator[tuple[str, float]]:
     """Each parameter's entries, named by part, column and category where those have names."""
-    if not isinstance(model, Mixture):
+    stacks: list[tuple[str, Any, int]] = []
+    if isinstance(model, HiddenMarkov):
+        yield from _by_path({"initial": model.initial, "transition": model.transition})
+        stacks = [("", model.emissions, 0)]
+    elif isinstance(model, Mixture):
+        yield from _by_path({"weights": model.weights})
+        groups = without_gate(model).groups
+        stacks = [(f"components[{n}]." * (len(groups) > 1), own, 0) for n, own in enumerate(groups)]
+        # The gate's first component is 0 by definition.
+        stacks += [("gate.", model.gate, 1)] * (model.gate is not None)
+    else:
         yield from _by_path(model)
-        return
-    yield from _by_path({"weights": model.weights})
-    groups = without_gate(model).groups
-    stacks = [(f"components[{n}]." * (len(groups) > 1), own, 0) for n, own in enumerate(groups)]
-    # The gate's first component is 0 by definition.
-    for prefix, family, first in stacks + [("gate.", model.gate, 1)] * (model.gate is not None):
+    for prefix, family, first in stacks:
         for own in naming.parameters(family, prefix):
             for number in range(first, len(own.values)):
                 for index, labels in own.entries():

@@ -21,6 +21,7 @@ from blockem_jax.fitting.rounds import advance, begin, conclude
 from blockem_jax.fitting.search import search
 from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.task import MAX_ROUNDS, Task, leeway_for, read_task
+from blockem_jax.models.markov.model import Chain
 from blockem_jax.models.mixture.form import can_widen
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.sampling import draw
@@ -85,6 +86,8 @@ def likelihood_ratio_test(
     size, n_restarts = as_count(n_components, "n_components"), as_count(n_restarts, "n_restarts")
     keys = split_key(as_key(key), 1 + as_count(n_replicates, "n_replicates"))
     leeway = leeway_for(None, None, keys) & ~Leeway.COMPONENTS
+    if isinstance(family, Chain):
+        raise TypeError("likelihood_ratio_test takes mixtures, and no HiddenMarkov. Use sweep.")
     chunk = Chunk(joined(x, covariates))
     starter = Starter.of(family, chunk, size + 1, is_traced(keys), leeway, **options)
     rows, form = starter.rows, starter.form

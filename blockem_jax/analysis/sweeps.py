@@ -28,6 +28,7 @@ from blockem_jax.data.writing import as_html, as_text
 from blockem_jax.families.base import FamilyLike, Recipe
 from blockem_jax.families.gaussian.structured import StructuredGaussian
 from blockem_jax.families.stacks import normalise
+from blockem_jax.fitting.chain_starts import starter_for
 from blockem_jax.fitting.contest import Contest
 from blockem_jax.fitting.host import progress_bar
 from blockem_jax.fitting.ranking import Marks
@@ -37,7 +38,9 @@ from blockem_jax.fitting.starts import Starter
 from blockem_jax.fitting.task import leeway_for
 from blockem_jax.fitting.validation import read_validation, refuse_impossible
 from blockem_jax.models.base import Scalar
-from blockem_jax.models.mixture.form import can_widen, resized
+from blockem_jax.models.markov.engine import chain_totals
+from blockem_jax.models.markov.model import Chain, HiddenMarkov
+from blockem_jax.models.mixture.form import resized
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.mixture.passes import all_scores, careful_kernels, pass_width
 from blockem_jax.models.summary import criteria
@@ -153,7 +156,7 @@ def sweep(
     held_rows: list[Any] = []
     with progress_bar(progress, len(families) * len(sizes), "fit") as bar:
         for family in families:
-            widest = Starter.of(
+            widest = starter_for(
                 family, chunk, sizes[-1], "callback" in for_fit, leeway, n_fits, **options
             )
             rows, held = widest.rows, None
@@ -204,7 +207,8 @@ def _fitted(starters: list[Starter], options: dict[str, Any], bar: tqdm) -> list
         contests.append(Contest(**call.arguments))
         results.append(_unless_interrupted(contests[-1].winner()))
         bar.update()
-    upwards = list(itertools.pairwise(range(len(starters))))
+    are_mixtures = isinstance(starters[0], Starter)  # whose moves can add or drop a component
+    upwards = list(itertools.pairwise(range(len(starters) * are_mixtures)))
     for source, target in upwards + [pair[::-1] for pair in reversed(upwards)]:
         size, room = starters[source].template.n_components, results[target].model.n_components
         if abs(size - starters[target].template.n_components) == 1 and size <= room:
@@ -230,7 +234,7 @@ def _starters(widest: Starter, sizes: list[int]) -> Iterator[Starter]:
     widths = [*sizes[:-1], widest.form.working(widest.template).n_components]
     for size in sizes:
         limit = max(_FIRST_WIDTH, buckets.rounded_up(size))
-        width = max(n for n in widths if n <= limit) if can_widen(widest.template) else size
+        width = max(n for n in widths if n <= limit) if widest.can_widen else size
         yield widest.narrowed(size, width)
 
 
@@ -246,8 +250,10 @@ def _criteria(result: Result, rows: Rows, n_rows: float, held: Rows | None) -> d
 
 
 @program
-def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
+def _totals(model: Mixture | HiddenMarkov, rows: Rows) -> tuple[Scalar, Scalar]:
     """The log-likelihood, and how far below it that of the likeliest labels lies."""
+    if isinstance(model, HiddenMarkov):
+        return chain_totals(model, rows)
     kernels = careful_kernels(model)
 
     def body(tile: Tile) -> TileOutput:
@@ -259,7 +265,9 @@ def _totals(model: Mixture, rows: Rows) -> tuple[Scalar, Scalar]:
     return scan_tiles(body, rows, pass_width(kernels, [model.n_components])).total
 
 
-def _name(family: FamilyLike) -> str:
+def _name(family: Any) -> str:
+    if isinstance(family, Chain):
+        return f"HiddenMarkov of {_name(family.family)}"
     if isinstance(family, Recipe):
         shown = (
             k if v is True else f"{k}={v!s}" if np.isscalar(v) else k

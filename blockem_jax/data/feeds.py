@@ -20,13 +20,15 @@ class Cut(NamedTuple):
     n_rows: int
     n_pieces: int
     shuffled: bool
+    unit: int  # every piece holds a multiple of this many rows
 
     @property
     def capacity(self) -> int:
-        return -(-self.n_rows // self.n_pieces)
+        return self.unit * -(-self.n_rows // (self.unit * self.n_pieces))
 
     def sizes(self) -> Iterator[int]:
-        edges = (n * self.n_rows // self.n_pieces for n in range(self.n_pieces + 1))
+        units = self.n_rows // self.unit
+        edges = (self.unit * (n * units // self.n_pieces) for n in range(self.n_pieces + 1))
         return (end - first for first, end in itertools.pairwise(edges))
 
 

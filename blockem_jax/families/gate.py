@@ -25,7 +25,7 @@ from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import Values, pair_products, unpack, with_ones
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
-from blockem_jax.families.regression import Residuals
+from blockem_jax.families.residuals import Residuals
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from blockem_jax.data import arrays, rounding
 from blockem_jax.data.arrays import Numbers
@@ -23,43 +23,12 @@ from blockem_jax.families.grids import Grid
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
+from blockem_jax.families.residuals import Residuals
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.merging import Statistics
 from blockem_jax.numerics.products import inner_products, product, sum_over_tile
-
-
-class Residuals(Statistics):
-    """Moments of the predictors and the residual from a line.
-
-    Those of the response itself would cancel wherever the line explains most of it.
-    """
-
-    moments: Moments
-    coefficients: ByColumn
-    intercept: PerComponent
-
-    def from_line(self, coefficients: ByColumn, intercept: PerComponent) -> Self:
-        dim = coefficients.shape[-1]
-        last = jnp.concatenate(
-            [self.coefficients - coefficients, jnp.ones_like(intercept)[..., None]], -1
-        )
-        shear = linalg.diagonal_matrix(jnp.ones_like(last)).at[..., dim, :].set(last)
-        mean = linalg.matvec(shear, self.moments.mean).at[..., dim].add(self.intercept - intercept)
-        moments = Moments(self.moments.count, mean, linalg.sandwich(shear, self.moments.scatter))
-        return type(self)(moments, coefficients, intercept)
-
-    def merge(self, other: Self) -> Self:
-        heavy, light = choose(
-            self.moments.count >= other.moments.count, (self, other), (other, self)
-        )
-        light = light.from_line(heavy.coefficients, heavy.intercept)
-        return replace(heavy, moments=heavy.moments.merge(light.moments))
-
-    def scale(self, factor: ArrayLike) -> Self:
-        return replace(self, moments=self.moments.scale(factor))
 
 
 @saveable

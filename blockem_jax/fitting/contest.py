@@ -20,6 +20,7 @@ from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.sharded import Split
 from blockem_jax.data.streams import Chunk
+from blockem_jax.fitting.chain_starts import ChainStarter, starter_for
 from blockem_jax.fitting.gradients import with_gradients
 from blockem_jax.fitting.host import handed_over, host_loop, progress_bar
 from blockem_jax.fitting.lanes import count_lanes, in_batches, keys_at, split_key
@@ -66,7 +67,7 @@ class Contest:
             getattr(own.tol, "bound", own.tol),
         )
         leeway = leeway_for(own.solver, own.validation, keys, own.patience, bound)
-        self.make_start, self.template, rows, form = _starts(
+        self.make_start, self.template, rows, form, self.chains = _starts(
             own, keys, keep, leeway if own.mesh is None else Leeway.NONE
         )
         self.moving = read_task(
@@ -97,8 +98,10 @@ class Contest:
         self.is_traced = is_traced((keys, self.moving, self.template))
         if self.is_traced:
             refuse_host_options(task, own.callback, own.progress)
-        if self.moves and not isinstance(self.template, Mixture):
-            raise TypeError(f"Only a Mixture has moves, not {type(self.template).__name__}.")
+        self.has_moves = isinstance(self.template, Mixture) or self.chains is not None
+        if self.moves and not self.has_moves:
+            kind = type(self.template).__name__
+            raise TypeError(f"Only a Mixture has moves, or `HiddenMarkov.of`, not {kind}.")
         self.is_hard: Any = False
 
     def winner(self) -> Result:
@@ -111,7 +114,7 @@ class Contest:
                 return result
             turns = marks.order()[: self.n_kept].astype(np.int32)
         result, marks = run_all(turns, self.max_rounds)
-        if marks is None or not isinstance(self.template, Mixture):
+        if marks is None or not self.has_moves:
             return result
         xp = jnp if self.is_traced else np
         result = replace(result, gain_from_moves=xp.zeros((), self.task.rows.dtype))
@@ -121,7 +124,7 @@ class Contest:
         self.is_hard = self.moves is not None or ~_agree(marks, xp)
         return self.challenged(result, result.model, self.moves or _MOVES)
 
-    def challenged(self, result: Result, seed: Mixture, patience: int) -> Result:
+    def challenged(self, result: Result, seed: Any, patience: int) -> Result:
         """`result`, or a better fit that moves find from `seed`."""
         has_ended = (result.status == Status.CONVERGED) | (result.status == Status.SADDLE)
         # A user who allows few rounds wants no more work done.
@@ -135,10 +138,13 @@ class Contest:
         except KeyboardInterrupt:
             return replace(result, status=Status.INTERRUPTED)
 
-    def _moved(self, result: Result, seed: Mixture, patience: int) -> Result:
+    def _moved(self, result: Result, seed: Any, patience: int) -> Result:
         rows, turns = resident(self.task.rows), np.zeros(self.lanes, np.int32)
         key, is_sample = keys_at(self.keys, -1), len(rows) < len(self.task.rows)
-        start, found = moved(seed, self.working, rows, key, patience, is_sample)
+        if self.chains is None:
+            start, found = moved(seed, self.working, rows, key, patience, is_sample)
+        else:
+            start, found = self.chains.moved(seed, key, patience)
 
         def refitted() -> Result:
             # In every lane, so that the restarts' own program serves.
@@ -223,8 +229,9 @@ def _repeated(model: Mixture, shape: tuple[int, ...]) -> Mixture:
 
 def _starts(
     own: types.SimpleNamespace, keys: PRNGKeyArray, keep: bool, leeway: Leeway
-) -> tuple[MakeStart, Any, Rows, Form]:
-    """The function from keys to starts, a model like them, the prepared data, and their form."""
+) -> tuple[MakeStart, Any, Rows, Form, ChainStarter | None]:
+    """The function from keys to starts, a model like them, the prepared data, their form, and
+    what makes them if they are chains."""
     family, options, chunk = (
         own.family,
         own.init_options,
@@ -241,13 +248,14 @@ def _starts(
         def make_start(keys: PRNGKeyArray, _turns: object) -> LatentModel:
             return (jax.vmap(family) if keys.ndim else family)(keys)
 
-        return make_start, first, rows, Form.of(first)
+        return make_start, first, rows, Form.of(first), None
     starter = family
-    if not isinstance(family, Starter):
-        starter = Starter.of(family, chunk, own.n_components, keep, leeway, len(keys), **options)
+    if not isinstance(family, Starter | ChainStarter):
+        starter = starter_for(family, chunk, own.n_components, keep, leeway, len(keys), **options)
     if len(keys) > 1 and starter.method == "kmeans" and "method" not in options:
         starter = starter._replace(method="mixed")
-    return starter.start, starter.template, starter.rows, starter.form
+    chains = starter if isinstance(starter, ChainStarter) else None
+    return starter.start, starter.template, starter.rows, starter.form, chains
 
 
 @program_with_static("capacity", "split", repeats="keys")

@@ -198,7 +198,7 @@ def _warn_unless_converged(result: Result, task: Task) -> None:
     message = f"The fit stopped with {status} after {int(result.rounds)} rounds. {status.message}"
     if status == Status.INVALID_MARGINAL:
         if (row := first_impossible(result.model, rows)) is not None:
-            message += f" The first such row is row {row}."
+            message += f" The first such row is {row}."
     elif status == Status.NO_UPDATE:
         message += (
             f" The last verdict was {Verdict(int(result.history.verdict[int(result.rounds) - 1]))}."

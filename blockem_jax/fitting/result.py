@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.data.registry import saveable
-from blockem_jax.models.mixture import showing
+from blockem_jax.models.markov.model import HiddenMarkov
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.models.summary import Summary
 from blockem_jax.numerics.control import is_traced, replace, take
@@ -94,14 +94,16 @@ class Result(eqx.Module):
         return own if np.ndim(own.objective) or is_traced(own) else as_on_host(own)
 
     def summary(self) -> Summary:
-        """The `summary` of a fitted mixture, with its class sizes and fit criteria."""
-        if not isinstance(self.model, Mixture) or np.ndim(self.objective):
-            raise TypeError("summary needs a single fit of a Mixture. Index a batch first.")
+        """The `summary` of the model, with its fit criteria."""
+        if not isinstance(self.model, Mixture | HiddenMarkov) or np.ndim(self.objective):
+            raise TypeError(
+                "summary needs a single fit of a Mixture or HiddenMarkov. Index a batch first."
+            )
         n_rows = log_likelihood = None
         if self.total_weight is not None:
             n_rows = float(self.total_weight)
             log_likelihood = n_rows * float(self.objective) - float(self.model.log_prior())
-        own = showing.summary(self.model, n_rows, log_likelihood)
+        own = self.model._summary(n_rows, log_likelihood)
         own.tables["fit"] |= {
             "status": [str(Status(int(self.status)))],
             "rounds": [int(self.rounds)],
@@ -109,7 +111,7 @@ class Result(eqx.Module):
         return own
 
     def _has_model_to_show(self) -> bool:
-        return isinstance(self.model, Mixture) and showing.can_show(self.model)
+        return isinstance(self.model, Mixture | HiddenMarkov) and self.model._can_show()
 
     def __str__(self) -> str:
         return f"{self!r}\n\n{self.model}" if self._has_model_to_show() else repr(self)

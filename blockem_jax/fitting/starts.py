@@ -1,8 +1,8 @@
-"""`init`: a starting mixture, from the data alone or from given assignments."""
+"""A starting mixture, from the data alone or from given assignments."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,16 +11,15 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from blockem_jax.data.arrays import Numbers, float_type
-from blockem_jax.data.covariates import joined, outcomes
+from blockem_jax.data.covariates import outcomes
 from blockem_jax.data.labels import as_responsibilities
-from blockem_jax.data.meshes import under_any_mesh
-from blockem_jax.data.options import as_count, as_key
+from blockem_jax.data.options import as_count
 from blockem_jax.data.preparation.checking import cast, is_sound, refuse_model
 from blockem_jax.data.preparation.preparing import given_data, read_shaped
 from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sources.memory import InMemory
-from blockem_jax.data.streams import Chunk, DataLike, as_stream
+from blockem_jax.data.streams import Chunk, as_stream
 from blockem_jax.data.tables import collected
 from blockem_jax.data.writing import kind_of
 from blockem_jax.families import naming, protocols
@@ -28,8 +27,7 @@ from blockem_jax.families.base import FamilyLike
 from blockem_jax.families.priors import Dirichlet
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
-from blockem_jax.fitting.task import leeway_for
-from blockem_jax.models.mixture.form import Widened, resized
+from blockem_jax.models.mixture.form import Widened, can_widen, resized
 from blockem_jax.models.mixture.model import Mixture, with_gate
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.programs.calls import program_with_static
@@ -39,53 +37,7 @@ from blockem_jax.programs.staging import (
 )
 from blockem_jax.solvers.base import Flag
 
-_FIRST_TURN = np.int32(0)
-
-
-@under_any_mesh
-def init(
-    family: FamilyLike,
-    x: DataLike,
-    n_components: int | Sequence[int],
-    *,
-    key: PRNGKeyArray | None = None,
-    sample_weight: Numbers | None = None,
-    method: Literal["kmeans", "random"] = "kmeans",
-    labels: Numbers | None = None,
-    responsibilities: Numbers | None = None,
-    covariates: Any = None,
-    weight_prior: Dirichlet | None = None,
-    **options: Any,
-) -> Mixture:
-    """A starting mixture of `n_components` from `family`, for `x`. Works under `jit` and `vmap`.
-
-        start = bem.init(bem.Gaussian, x, 8, key=jax.random.key(0))
-
-    `family` is a class, `Family.using(...)`, an instance to refine, or a dictionary of those for a
-    `Product`. A list of families goes with a list of how many components each gets.
-
-    - `method="kmeans"`: greedy k-means++ and a few Lloyd steps on a bounded sample, with the
-      columns as they are and in two scalings. The likeliest result is kept.
-    - `method="random"`: broad components at rows drawn at random.
-    - `labels` (one integer a row, or -1) or `responsibilities` (rows by components): the M-step on
-      those.
-
-    `key` seeds the search, and without one the start is always the same. `sample_weight` and
-    `covariates` are as in `fit`, and `weight_prior` is a `Dirichlet` on the mixing weights. Other
-    `options` go to the family, such as `missing`, `prior`, `tied` and `min_variance`.
-    """
-    options |= {
-        "method": method,
-        "responsibilities": responsibilities,
-        "weight_prior": weight_prior,
-    }
-    chunk, keep = (
-        Chunk(joined(x, covariates), sample_weight, labels),
-        is_traced((key, responsibilities)),
-    )
-    leeway = leeway_for(None, None, key)
-    starter = Starter.of(family, chunk, n_components, keep, leeway, **options)
-    return starter.form.restored(starter.start(as_key(key)))
+FIRST_TURN = np.int32(0)
 
 
 class Starter(NamedTuple):
@@ -112,15 +64,22 @@ class Starter(NamedTuple):
         weight_prior: Dirichlet | None = None,
         **options: Any,
     ) -> "Starter":
-        if method not in ("kmeans", "random"):
-            raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
         if chunk.labels is not None and responsibilities is not None:
             raise ValueError("Give labels or responsibilities, not both.")
         options = {name: value for name, value in options.items() if value is not None}
         chunk = chunk._replace(data=collected(chunk.data))
-        template = _template(family, chunk.data, n_components, weight_prior, options)
+        template = mixture_template(family, chunk.data, n_components, weight_prior, options)
         leeway = leeway if responsibilities is None else Leeway.NONE
         rows, form = read_shaped(template, chunk, leeway, keep=keep, n_fits=n_fits)
+        return cls.on(template, rows, form, method, responsibilities)
+
+    @classmethod
+    def on(
+        cls, template: Mixture, rows: Rows, form: Form, method: str, responsibilities: Any = None
+    ) -> "Starter":
+        """For rows that have been read."""
+        if method not in ("kmeans", "random"):
+            raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
         if (n_rows := rows.source.n_given) < (size := template.n_components):
             raise ValueError(
                 f"x has {n_rows} rows, fewer than n_components, {size}. "
@@ -132,6 +91,10 @@ class Starter(NamedTuple):
             method = "given" if labels.min() >= 0 else method
         return cls(cast(template, rows.dtype), rows, responsibilities, method, form)
 
+    @property
+    def can_widen(self) -> bool:
+        return can_widen(self.template)
+
     def narrowed(self, size: int, width: int) -> "Starter":
         """For the first `size` components of a single stack, padded to `width`."""
         even = np.full(size, 1 / size, self.rows.dtype)
@@ -141,7 +104,7 @@ class Starter(NamedTuple):
             form=dataclasses.replace(form, size=size, width=width),
         )
 
-    def start(self, keys: PRNGKeyArray, turns: Any = _FIRST_TURN) -> Mixture:
+    def start(self, keys: PRNGKeyArray, turns: Any = FIRST_TURN) -> Mixture:
         """The start for a key, or for each of a row of them, in its working form."""
         rows = resident(self.rows)
         template, is_sample = self.form.working(self.template), len(rows) < len(self.rows)
@@ -162,7 +125,7 @@ def resident(rows: Rows) -> Rows:
     )
 
 
-def _template(
+def mixture_template(
     family: Any,
     x: object,
     n_components: Any,

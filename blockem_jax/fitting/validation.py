@@ -40,7 +40,7 @@ def refuse_impossible(model: LatentModel, held: Rows) -> NoReturn:
     """For a score of -inf, by which no model can be chosen."""
     row = first_impossible(model, held)
     raise ValueError(
-        f"In validation: {'Some row' if row is None else f'Row {row}'} is impossible under the "
+        f"In validation: {'Some row' if row is None else row.capitalize()} is impossible under the "
         "fitted model, most likely for a value that no training row has. Give the family a "
         "prior, such as Beta(2, 2) or Dirichlet(2), or move that row to the training data."
     )

@@ -12,6 +12,7 @@ from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.rounds import Run
 from blockem_jax.fitting.task import Task
 from blockem_jax.io import settings
+from blockem_jax.models.markov.model import HiddenMarkov
 from blockem_jax.models.mixture.model import Mixture
 from blockem_jax.numerics.control import replace
 
@@ -51,7 +52,9 @@ def all_rows(task: Task) -> list[Rows]:
 
 
 def structure(tree: PyTree) -> str:
-    tree = replace(tree, frame=None) if isinstance(tree, Mixture) else tree  # it only labels
+    tree = (
+        replace(tree, frame=None) if isinstance(tree, Mixture | HiddenMarkov) else tree
+    )  # it only labels
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
     return json.dumps([paths, settings.described(tree, with_code=True)], sort_keys=True)
 

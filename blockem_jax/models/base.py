@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.sequences import has_steps
 from blockem_jax.data.sources.base import count_rows
 from blockem_jax.data.streams import DataLike
 from blockem_jax.data.tiles import fold, map_rows
@@ -181,8 +182,8 @@ def count_parameters(model: LatentModel) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model))
 
 
-def first_impossible(model: LatentModel, rows: Rows) -> int | None:
-    """The first row to which `model` gives no probability, if this process can tell."""
+def first_impossible(model: LatentModel, rows: Rows) -> str | None:
+    """The first row to which `model` gives no probability, in words, if this process can tell."""
     if rows.source.is_endless or jax.process_count() > 1:
         return None
     if rows.source.is_resident:
@@ -191,4 +192,6 @@ def first_impossible(model: LatentModel, rows: Rows) -> int | None:
     else:
         scores = score_rows(row_log_probs, model, rows)
     (impossible,) = np.nonzero(~np.isfinite(scores))
-    return int(impossible[0]) if len(impossible) else None
+    if not len(impossible) or (has_steps(rows.stand_in) and not rows.source.is_resident):
+        return None
+    return model.schema.place(rows.source.held.values, int(impossible[0]))

@@ -2,7 +2,8 @@
 
 import abc
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -25,7 +26,7 @@ from blockem_jax.models.base import Engine, Expectation, Health, LatentModel, Sc
 from blockem_jax.numerics.control import added, pad_axes, replace, take
 from blockem_jax.numerics.elementary import weighted
 
-M = TypeVar("M", bound="EmissionModel")
+M = TypeVar("M", bound="EmissionParameters")
 PerRow = Float[Array, " tile"]
 ByStep = Float[Array, "steps components"]
 
@@ -36,25 +37,10 @@ class EmissionStatistics(NamedTuple):
     hidden: PyTree
 
 
-class EmissionModel(LatentModel):
-    """A model of hidden states, each of which emits from one component of any family.
-
-    A subclass has a field `emissions`, and writes `infer`, `update` and `hidden_q` for its other
-    fields. The family is scored, checked and fitted for it, with its prior, ties and floors.
-
-    The data is a dictionary. Its "observed" entry is the family's data, with every array cut into
-    leading axes (rows, steps). Any other entries are arrays with a leading row axis.
-    """
+class EmissionParameters(LatentModel):
+    """The M-step of any model whose hidden states emit from a family."""
 
     emissions: eqx.AbstractVar[Family]
-
-    @abc.abstractmethod
-    def infer(self, scores: ByStep, row: dict[str, PyTree]) -> tuple[ByStep, PyTree, Scalar]:
-        """The E-step for one `row`, whose steps have the log densities `scores` in each state.
-
-        Returns the probability of each state at each step, the statistics that `update` needs,
-        and the row's log-likelihood.
-        """
 
     @abc.abstractmethod
     def update(self, statistics: PyTree) -> Self:
@@ -63,12 +49,6 @@ class EmissionModel(LatentModel):
     @abc.abstractmethod
     def hidden_q(self, statistics: PyTree) -> Scalar:
         """This model's expected log probability of the states, given those `statistics`."""
-
-    def e_step(self, values: PyTree, weights: PerRow) -> tuple[EmissionStatistics, PerRow]:
-        kernel, features, shares, hidden, log_likelihood = _inferred(self, values, weights)
-        hidden = jax.tree.map(lambda own: weighted(pad_axes(weights, own), own).sum(0), hidden)
-        counts, emitted = kernel.statistics(kernel.sums(features, shares))
-        return EmissionStatistics(counts, emitted, hidden), log_likelihood
 
     def m_step(self, statistics: EmissionStatistics, rows: Rows) -> Self:
         return _stepped(self, statistics, rows, smooth=False)
@@ -82,6 +62,31 @@ class EmissionModel(LatentModel):
 
     def faults(self) -> Faults:
         return constraints.faults(self.emissions)
+
+
+class EmissionModel(EmissionParameters):
+    """A model of hidden states, each of which emits from one component of any family.
+
+    A subclass has a field `emissions`, and writes `infer`, `update` and `hidden_q` for its other
+    fields. The family is scored, checked and fitted for it, with its prior, ties and floors.
+
+    The data is a dictionary. Its "observed" entry is the family's data, with every array cut into
+    leading axes (rows, steps). Any other entries are arrays with a leading row axis.
+    """
+
+    @abc.abstractmethod
+    def infer(self, scores: ByStep, row: dict[str, PyTree]) -> tuple[ByStep, PyTree, Scalar]:
+        """The E-step for one `row`, whose steps have the log densities `scores` in each state.
+
+        Returns the probability of each state at each step, the statistics that `update` needs,
+        and the row's log-likelihood.
+        """
+
+    def e_step(self, values: PyTree, weights: PerRow) -> tuple[EmissionStatistics, PerRow]:
+        kernel, features, shares, hidden, log_likelihood = _inferred(self, values, weights)
+        hidden = jax.tree.map(lambda own: weighted(pad_axes(weights, own), own).sum(0), hidden)
+        counts, emitted = kernel.statistics(kernel.sums(features, shares))
+        return EmissionStatistics(counts, emitted, hidden), log_likelihood
 
     def whiten(self, change: Self, rows: Rows) -> PyTree:
         even = no_weights(self.emissions) + 1 / self.emissions.n_components
@@ -97,7 +102,7 @@ class EmissionModel(LatentModel):
         return _Schema(self)
 
     @property
-    def engine(self) -> Engine[Self]:
+    def engine(self) -> Engine[Any]:
         return _Engine(self)
 
 
@@ -121,13 +126,8 @@ def _inferred(
     return kernel, features, shares, hidden, log_likelihood
 
 
-def _evidence(model: EmissionModel, statistics: EmissionStatistics, rows: Rows) -> Evidence:
-    def read_again(body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
-        def of_tile(values: PyTree, weights: PerRow) -> PyTree:
-            return body(merged_axes(values["observed"]), _inferred(model, values, weights)[2])
-
-        return fold(of_tile, rows, 2 * _Engine(model)._width(rows))
-
+def _evidence(model: Any, statistics: EmissionStatistics, rows: Rows) -> Evidence:
+    read_again = partial(model.engine.read_again, rows)
     return Evidence(statistics.counts, statistics.emitted, rows.survey, read_again, rows.lightest)
 
 
@@ -137,7 +137,16 @@ def _stepped(model: M, statistics: EmissionStatistics, rows: Rows, smooth: bool)
     return replace(model.update(statistics.hidden), emissions=emissions)
 
 
-class _Engine(Engine[M]):
+class EmissionEngine(Engine[M]):
+    @abc.abstractmethod
+    def read_again(self, rows: Rows, body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
+        """As `Evidence.fold`."""
+
+    def hidden_gain(self, candidate: M, statistics: PyTree) -> tuple[Scalar, Scalar]:
+        """As `q_gain`, for all but the emissions."""
+        old, new = (own.hidden_q(statistics) for own in (self.model, candidate))
+        return new - old, jnp.abs(old)
+
     @property
     def ascends(self) -> bool:
         return self.model.emissions.traits.ascends
@@ -146,27 +155,15 @@ class _Engine(Engine[M]):
     def has_statistics(self) -> bool:
         return self.model.emissions.traits.has_statistics
 
-    def _width(self, rows: Rows) -> int:
-        shared, each = _kernel(self.model).width
-        step = shared + self.model.emissions.n_components * (each + 2)
-        return self.model.tile_width + _n_steps(rows.source.held.values) * step
-
     def project(self, rows: Rows) -> M:
         emissions = constraints.projected(self.model.emissions, rows.survey)
         return replace(self.model, emissions=emissions)
 
-    def expect(self, rows: Rows) -> Expectation:
-        seen, family = super().expect(rows), self.model.emissions
-        error = _kernel(self.model).rounding() + protocols.score_rounding(family, rows.survey)
-        # The states add a rounding of their own at each step.
-        emitted = jnp.sum(weighted(seen.statistics.counts, error + seen.rounding))
-        return seen._replace(rounding=jax.lax.stop_gradient(emitted / rows.total_weight))
-
     def q_gain(self, candidate: M, statistics: PyTree, rows: Rows) -> tuple[Scalar, Scalar]:
         evidence = _evidence(self.model, statistics, rows)
         gain, size = constraints.gain(self.model.emissions, candidate.emissions, evidence)
-        old, new = (own.hidden_q(statistics.hidden) for own in (self.model, candidate))
-        return jnp.sum(gain) + (new - old), jnp.sum(size) + jnp.abs(old)
+        rise, terms = self.hidden_gain(candidate, statistics.hidden)
+        return jnp.sum(gain) + rise, jnp.sum(size) + terms
 
     def smooth_step(self, statistics: PyTree, rows: Rows) -> M:
         return _stepped(self.model, statistics, rows, smooth=True)
@@ -176,6 +173,26 @@ class _Engine(Engine[M]):
         seen = statistics.counts * share / rows.mean_weight
         emissions, _ = constraints.after_window(stepped.emissions, fallback.emissions, seen)
         return replace(stepped, emissions=emissions)
+
+
+class _Engine(EmissionEngine[EmissionModel]):
+    def _width(self, rows: Rows) -> int:
+        shared, each = _kernel(self.model).width
+        step = shared + self.model.emissions.n_components * (each + 2)
+        return self.model.tile_width + _n_steps(rows.source.held.values) * step
+
+    def expect(self, rows: Rows) -> Expectation:
+        seen, family = super().expect(rows), self.model.emissions
+        error = _kernel(self.model).rounding() + protocols.score_rounding(family, rows.survey)
+        # The states add a rounding of their own at each step.
+        emitted = jnp.sum(weighted(seen.statistics.counts, error + seen.rounding))
+        return seen._replace(rounding=jax.lax.stop_gradient(emitted / rows.total_weight))
+
+    def read_again(self, rows: Rows, body: Callable[[PyTree, Scores], PyTree]) -> PyTree:
+        def of_tile(values: PyTree, weights: PerRow) -> PyTree:
+            return body(merged_axes(values["observed"]), _inferred(self.model, values, weights)[2])
+
+        return fold(of_tile, rows, 2 * self._width(rows))
 
     def health(self, statistics: PyTree, rows: Rows) -> Health:
         evidence = _evidence(self.model, statistics, rows)

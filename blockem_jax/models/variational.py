@@ -25,7 +25,7 @@ from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.kernel import PerComponent
 from blockem_jax.families.priors import NormalInverseWishart, require_prior
 from blockem_jax.models.base import Engine, Expectation, LatentModel, Scalar
-from blockem_jax.models.mixture.model import Mixture
+from blockem_jax.models.mixture.model import Mixture, unchecked_mixture
 from blockem_jax.models.mixture.passes import MixtureStatistics
 from blockem_jax.models.mixture.schema import MixtureSchema
 from blockem_jax.numerics import linalg
@@ -221,10 +221,7 @@ def _expected_logs(sticks: Array) -> Array:
 
 
 def _by_counts(model: VariationalMixture) -> Mixture:
-    """For its shapes, at no cost. Its weights do not add up to 1."""
-    own = Mixture.__new__(Mixture)
-    vars(own).update(dict.fromkeys(("prior", "frozen", "gate", "frame")))
-    return replace(own, weights=model.counts, components=model.components)
+    return unchecked_mixture(model.counts, model.components)
 
 
 @program

@@ -51,6 +51,11 @@ def tiles_at_once(n_rows: int) -> int | None:
     return None if on_cpu() else _MOST_ACCELERATOR_TILE_ROWS // n_rows
 
 
+def chain_lanes(n_states: int) -> int:
+    """The most lanes in which to run a chain: few enough that one step stays in a CPU's cache."""
+    return max(128, 4096 // n_states // 64 * 64) if on_cpu() else 2**14
+
+
 def piece_rows(bytes_per_row: int) -> int:
     """How many rows of a stream to hand to the device at once."""
     return max(1, (_CPU_PIECE_BYTES if on_cpu() else _ACCELERATOR_PIECE_BYTES) // bytes_per_row)

@@ -29,11 +29,12 @@ class Branch(enum.IntFlag):
     BAD_Q = 2  # a gain in Q that is not finite
     CENTRED = 4  # the slower kernel, where the fast one would cancel
     DOUBLED = 8  # the fast kernel in float64, which only a staged program can have
-    ALL = 15
+    LOGS = 16  # a chain whose probabilities would underflow
+    ALL = 31
 
 
 M_STEPS = Branch.FLAT | Branch.BAD_Q
-KERNELS = Branch.CENTRED | Branch.DOUBLED
+KERNELS = Branch.CENTRED | Branch.DOUBLED | Branch.LOGS
 
 
 # The branches that the program being traced has, and where it notes others that it wants.

@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.sequences import has_steps
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
@@ -205,6 +206,7 @@ def _suits_windows(model: LatentModel, rows: Rows) -> bool:
     return (
         model.engine.has_statistics
         and rows.source.is_mixed
+        and not has_steps(rows.stand_in)
         and rows.total_rows > buckets.edge(needed)
     )
 

@@ -6,17 +6,19 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.options import as_count
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sampling import row_bytes
+from blockem_jax.data.sequences import SEQUENCE, has_steps
 from blockem_jax.data.sources.base import Blocks
 from blockem_jax.data.sources.memory import ListedBlocks
 from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_parameters
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import replace, take
+from blockem_jax.numerics.control import is_traced, replace, take
 from blockem_jax.numerics.merging import merge, merge_stacked, scale
 from blockem_jax.numerics.sliding import sliding_scan
 from blockem_jax.programs.calls import program
@@ -106,7 +108,7 @@ class WindowEM(Solver):
             raise ValueError(f"estimate must be 'population' or 'window', not {estimate!r}.")
         self.average, self.estimate, self.shuffle = as_average(average), estimate, bool(shuffle)
 
-    def _sizes(self, model: LatentModel, rows: Rows) -> tuple[int, int]:
+    def _sizes(self, model: LatentModel, rows: Rows, n_parts: int | None = None) -> tuple[int, int]:
         """The number of blocks and the window, with defaults filled in."""
         n_rows, source = rows.total_rows, rows.source
         block_rows = max(_FEWEST_BLOCK_ROWS, _ROWS_PER_PARAMETER * count_parameters(model))
@@ -115,10 +117,15 @@ class WindowEM(Solver):
             not source.is_resident and not model.engine.has_statistics
         ):  # a block is then held in memory
             most = max(most, n_rows // hardware.piece_rows(row_bytes(source.held)))
+        most = min(
+            most,
+            n_parts := min(n_parts or n_rows, n_rows if source.is_resident else source.most_blocks),
+        )
         n_blocks = self.n_blocks or max(min(most, n_rows // block_rows), self.window or 1)
-        if n_blocks > n_rows:
+        if n_blocks > n_parts:
+            parts = "runs of whole sequences" if has_steps(rows.stand_in) else "rows"
             raise ValueError(
-                f"WindowEM needs {n_blocks} blocks, but the data has only {n_rows} rows. "
+                f"WindowEM needs {n_blocks} blocks, but the data has only {n_parts} {parts}. "
                 "Use fewer blocks and a shorter window."
             )
         if not source.is_mixed:  # a shorter window would see only some clusters
@@ -137,6 +144,8 @@ class WindowEM(Solver):
             raise ValueError(
                 "blocks needs the rows in memory on one device. Give n_blocks instead."
             )
+        if has_steps(rows.stand_in) and rows.source.is_resident:
+            self = self._over_sequences(model, rows)
         n_blocks, _ = self._sizes(model, rows)
         hardware.require_memory(
             _COPIES_FOR_A_BLOCK * n_blocks * count_parameters(model) * rows.dtype.itemsize,
@@ -145,6 +154,30 @@ class WindowEM(Solver):
         )
         reaches = self._reaches_fixed_point(model, rows)
         return self, Rules(reaches_fixed_point=reaches, always_exact=False, needs_passes=False)
+
+    def _over_sequences(self, model: LatentModel, rows: Rows) -> "WindowEM":
+        """With blocks of whole sequences, whose sizes the host must see."""
+        if self.blocks is not None and self.blocks.are_whole:
+            return self
+        numbers = rows.source.held.values[SEQUENCE]
+        if is_traced(numbers) or not rows.source.is_local:
+            raise ValueError(
+                "WindowEM needs sequences on one device, with lengths that no transform hides. "
+                "Use the default solver."
+            )
+        numbers = np.asarray(numbers)
+        order = np.arange(numbers.max() + 1)
+        if self.blocks is None:
+            order = np.random.default_rng(0).permutation(order) if self.shuffle else order
+            sizes = np.diff(
+                np.linspace(0, len(order), self._sizes(model, rows, len(order))[0] + 1).round()
+            )
+        else:
+            given = self.blocks.checked(len(order))
+            order, sizes = np.asarray(given.order), np.diff(np.asarray(given.edges))
+        labels = np.repeat(np.arange(len(sizes)), sizes.astype(int))[np.argsort(order)]
+        blocks = replace(ListedBlocks.labelled(labels[numbers]), are_whole=True)
+        return replace(self, blocks=blocks, n_blocks=len(sizes))
 
     def _blocks(self, model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Blocks:
         if self.blocks is not None:

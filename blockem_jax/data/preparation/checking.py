@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, PyTree
 from blockem_jax.data import arrays, rounding
 from blockem_jax.data.preparation.schema import Faults, Model
 from blockem_jax.data.rows import Data
+from blockem_jax.data.sequences import has_steps
 from blockem_jax.data.sources.base import Source
 from blockem_jax.data.tiles import fold
 from blockem_jax.numerics.control import held_constant, is_traced, replace
@@ -83,9 +84,9 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
     bad = ~(np.isfinite(weights) & (weights >= 0))
     if bad.any():
         row = bad.argmax()
+        place = model.schema.place(rows.values, int(row), first)
         raise ValueError(
-            f"sample_weight is {weights[row]} at row {first + row}. "
-            "Weights must be finite and 0 or more."
+            f"sample_weight is {weights[row]} at {place}. Weights must be finite and 0 or more."
         )
     refuse_total(weights.sum(dtype=float), dtype)
     cells = zip(
@@ -97,7 +98,7 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
         wrong = ~np.asarray(supported).reshape(len(weights), -1) & (weights > 0)[:, None]
         if wrong.any():
             row, column = np.unravel_index(wrong.argmax(), wrong.shape)
-            place = f"row {first + row}"
+            place = model.schema.place(rows.values, int(row), first)
             value = np.ravel(np.asarray(held_constant(original))[row])[column]
             if supported.ndim > 2:  # a sequence, whose columns are on the last axis
                 step, column = np.divmod(column, supported.shape[-1])
@@ -108,7 +109,7 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
                 cure = "Drop the row or fill in the value."
                 if np.isnan(value) and model.schema.may_be_missing(path):
                     cure += " To marginalise it instead, give `init` or the family missing=True."
-            where = f"{name}{jax.tree_util.keystr(path)}"
+            where = f"{name}{jax.tree_util.keystr(path[has_steps(given) :])}"
             raise ValueError(f"{where} has {value} at {place}, column {label!r}. {cure}")
 
 

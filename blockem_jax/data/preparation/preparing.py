@@ -21,6 +21,7 @@ from blockem_jax.data.preparation.shaping import shaped
 from blockem_jax.data.preparation.streaming import Reader, count_stream, reader_of, require_host
 from blockem_jax.data.rows import Data, Rows, measured
 from blockem_jax.data.sampling import sampled
+from blockem_jax.data.sequences import dealt_to_devices, has_steps
 from blockem_jax.data.sources.base import Source, count_rows
 from blockem_jax.data.sources.memory import InMemory
 from blockem_jax.data.sources.sharded import Sharded, Split
@@ -138,7 +139,8 @@ def _settled(survey: PyTree, unrounded: PyTree, dtype: np.dtype, can_shed: bool)
 
 def as_read(source: Source, reading: Reading) -> Source:
     """The rows of `source` in the user's own shape."""
-    return InMemory(reading.batch, source.dtype) if source.is_local else source
+    is_rearranged = source.is_local or has_steps(reading.batch.values)
+    return InMemory(reading.batch, source.dtype) if is_rearranged else source
 
 
 def placed(
@@ -170,9 +172,14 @@ def placed(
     if keep or is_traced((model, batch)):
         batch = jax.tree.map(arrays.owned, batch)
     if (split := Split.found_in(batch.values)) is not None:
+        if has_steps(batch.values):
+            raise ValueError("Sequences must lie whole on a device. Give `prepare` the mesh.")
         return Sharded(jax.device_put(batch, split.by_row), dtype, split), reading, Form.of(model)
     if mesh is not None:
-        return Sharded.spread(batch, dtype, Split.over(mesh)), reading, Form.of(model)
+        split = Split.over(mesh)
+        if has_steps(batch.values):
+            batch = dealt_to_devices(batch, dtype, split.n_shards)
+        return Sharded.spread(batch, dtype, split), reading, Form.of(model)
     if leeway and is_direct(model, batch):
         source, form = shaped(model, batch, dtype, leeway, n_fits)
         return source, reading, form

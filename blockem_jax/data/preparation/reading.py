@@ -27,6 +27,7 @@ class Reading(NamedTuple):
 
 def read(model: Model, chunk: Chunk, name: str, dtype: np.dtype | None = None) -> Reading:
     """Shapes and types are checked here, and values by `checking`."""
+    chunk = model.schema.arranged(chunk)
     data = collected(chunk.data)
     parts, structure = jax.tree.flatten(model.schema.read(data, name))
     given = jax.tree.unflatten(structure, [p.values if isinstance(p, Headed) else p for p in parts])

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from blockem_jax.data.arrays import all_on_device
 from blockem_jax.data.rows import Data
+from blockem_jax.data.streams import Chunk
 from blockem_jax.data.tables import read_arrays
 
 M = TypeVar("M", covariant=True)
@@ -68,6 +69,10 @@ class Schema(Generic[M]):
 
     model: M
 
+    def arranged(self, chunk: Chunk) -> Chunk:
+        """The user's data, weights and labels, with one entry for each row."""
+        return chunk
+
     def read(self, data: object, name: str) -> PyTree:
         """The user's data as arrays with one leading row axis."""
         return read_arrays(data, name)
@@ -90,6 +95,10 @@ class Schema(Generic[M]):
     def with_holes(self) -> Any:
         """The model, ready to marginalise missing cells in so far as it can."""
         return self.model
+
+    def place(self, values: PyTree, row: int, first: int = 0) -> str:
+        """In the user's terms, that row of `values`, whose rows are numbered from `first`."""
+        return f"row {first + row}"
 
     def explain(self, path: KeyPath, column: int) -> tuple[Hashable, str]:
         """The name of a refused cell's column, and what belongs there."""

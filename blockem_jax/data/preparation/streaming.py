@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from blockem_jax.data import arrays, rounding
+from blockem_jax.data import arrays, rounding, sequences
 from blockem_jax.data.feeds import Feed
 from blockem_jax.data.origins import Origin
 from blockem_jax.data.pieces import Piece, recut
@@ -28,6 +28,7 @@ STREAM_ON_HOST = (
     "A stream needs the host loop. Under a JAX transform pass an array in memory, or give "
     "OnlineEM one chunk at a time."
 )
+_BINS = 32
 
 
 def require_host(model: Model) -> None:
@@ -40,10 +41,35 @@ class Reader:
         require_host(model)
         self.model, self.stream, self.name, self.dtype = model, stream, name, dtype
         self.layout: Any = None
+        self.unit = 1  # pieces must hold a multiple of this many rows
         # Rows before they were rounded: of the first epoch, or of all if there is no last.
         self.unrounded, self.is_sampling = Sample(), True
 
     def batches(self, shuffled: bool = False) -> Iterator[Batch]:
+        own = self._as_given(shuffled)
+        if (first := next(own, None)) is None:
+            return
+        own = itertools.chain([first], own)
+        if not sequences.has_steps(first.values):
+            yield from own
+            return
+        if self.stream.can_shuffle:
+            raise ValueError(
+                "Slices would cut sequences. Load the data, or give a Stream of whole sequences."
+            )
+        if self.unit == 1:
+            self.unit, own = self._bin_size(first, own), self._as_given(shuffled)
+        yield from sequences.in_bins(own, self.dtype, self.unit)
+
+    def _bin_size(self, first: Batch, epoch: Iterator[Batch]) -> int:
+        """Small enough to make blocks of, and large enough that padding wastes little."""
+        most = hardware.piece_rows(row_bytes(first))
+        if self.stream.endless:
+            return max(2, self.stream.epoch_rows // _BINS)
+        counts, lengths = zip(*((count_rows(b), sequences.longest(b)) for b in epoch), strict=True)
+        return max(2 * max(lengths), min(most, sum(counts) // _BINS))
+
+    def _as_given(self, shuffled: bool) -> Iterator[Batch]:
         seen = 0
         for chunk in self.stream.chunks(shuffled):
             try:
@@ -93,10 +119,12 @@ class Reader:
         batches = self.batches()
         if (first := next(batches, None)) is None:
             raise ValueError("The stream gave no rows. Each call must start a new, full iterator.")
-        size = self.piece_rows = hardware.piece_rows(row_bytes(first))
+        size = self.piece_rows = self.unit * max(
+            1, hardware.piece_rows(row_bytes(first)) // self.unit
+        )
         sizes: Any = itertools.repeat(size)
         if self.stream.endless:
-            whole, rest = divmod(self.stream.epoch_rows, size)
+            whole, rest = divmod(self.stream.epoch_rows // self.unit * self.unit, size)
             sizes = [size] * whole + [rest] * (rest > 0)
         for piece in recut(itertools.chain([first], batches), sizes, size):
             # A lone piece needs no padding to share its shape.
@@ -126,6 +154,7 @@ def count_stream(reader: Reader) -> Data:
         line=Line.to(Feed(reader)),
         epoch_rows=n_rows,
         piece_rows=reader.piece_rows,
+        unit=reader.unit,
         endless=stream.endless,
         seekable=stream.can_shuffle,
         trendless=stream.can_shuffle or is_trendless(kept),

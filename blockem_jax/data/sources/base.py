@@ -68,6 +68,10 @@ class Source(Record):
         return self.n_rows
 
     @property
+    def most_blocks(self) -> int:
+        return self.n_rows
+
+    @property
     def is_endless(self) -> bool:
         return False
 

@@ -68,6 +68,7 @@ class ListedBlocks(Blocks):
     order: Int[Array, " rows"] | None
     edges: Int[Array, " blocks+1"]
     longest: int = eqx.field(static=True)
+    are_whole: bool = eqx.field(static=True, default=False)  # if so, none may be cut in pieces
 
     @classmethod
     def consecutive(cls, n_rows: int, n_blocks: int) -> "ListedBlocks":
@@ -105,7 +106,7 @@ class ListedBlocks(Blocks):
 
     def fold(self, body: Callable[[Source], T], source: Source, number: Int[Array, ""]) -> T:
         usual = -(-source.n_rows // (len(self.edges) - 1))
-        if self.longest <= 2 * usual:
+        if self.are_whole or self.longest <= 2 * usual:
             return super().fold(body, source, number)
         # Padding every block to the longest would multiply the work, so go piece by piece.
         first, end = self.edges[number], self.edges[number + 1]

@@ -26,6 +26,7 @@ class Streamed(Source):
     line: Line  # to a `Feed`
     epoch_rows: int = eqx.field(static=True)
     piece_rows: int = eqx.field(static=True)
+    unit: int = eqx.field(static=True)  # the rows that must stay together
     endless: bool = eqx.field(static=True)
     seekable: bool = eqx.field(static=True)
     trendless: bool = eqx.field(static=True)  # as far as the sample shows
@@ -40,6 +41,10 @@ class Streamed(Source):
     @property
     def n_rows(self) -> int:
         return self.epoch_rows
+
+    @property
+    def most_blocks(self) -> int:
+        return self.n_rows // self.unit
 
     @property
     def is_endless(self) -> bool:
@@ -67,7 +72,9 @@ class Streamed(Source):
 
     def _cut(self, n_blocks: int, shuffle: bool, whole: bool) -> "FedBlocks":
         each = 1 if whole else -(-self.n_rows // (n_blocks * self.piece_rows))
-        return FedBlocks(Cut(self.n_rows, n_blocks * each, shuffle and self.seekable), n_blocks)
+        each = max(1, min(each, self.most_blocks // n_blocks))
+        cut = Cut(self.n_rows, n_blocks * each, shuffle and self.seekable, self.unit)
+        return FedBlocks(cut, n_blocks)
 
     def piece(self, cut: Cut, number: Int[Array, ""]) -> InMemory:
         """Piece `number` of an epoch. Pieces must be asked for in order, but may be repeated."""

@@ -101,6 +101,8 @@ class Mixture(MixtureParameters):
     def _repr_html_(self) -> str | None:
         return showing.brief(self)._repr_html_() if showing.can_show(self) else None
 
+    _can_show, _summary = showing.can_show, showing.summary
+
     def summary(self, x: DataLike | None = None, *, covariates: Any = None) -> Summary:
         """Every parameter by name, as a `Summary`.
 
@@ -263,6 +265,13 @@ def _row_labels(model: Mixture, rows: Rows) -> Int[Array, " rows"]:
         return jnp.where(stacks.is_possible(jnp.max(scores, axis=0)), first_largest(scores), -1)
 
     return passes.map_scores(model, rows, labels, relative=True)
+
+
+def unchecked_mixture(weights: Array, components: Family) -> Mixture:
+    """At no cost, for other models to borrow its passes. The weights need not add up to 1."""
+    own = Mixture.__new__(Mixture)
+    vars(own).update(dict.fromkeys(("prior", "frozen", "gate", "frame")))
+    return replace(own, weights=weights, components=components)
 
 
 def _scored(score: Any, model: Mixture, x: object, covariates: Any) -> Any:
