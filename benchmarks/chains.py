@@ -91,7 +91,7 @@ def dynamax(x, lengths, start):
 
 
 def _timed(adapter, name, size, seed):
-    """Seconds a round; those of imports and a first fit; the peak; and the means after one round."""
+    """Seconds a round, and for imports and a first fit; the peak; the means after one round."""
     warnings.simplefilter("ignore")
     given = problem(name, size, seed)
     setting_up, run = clock(lambda: adapter(*given))

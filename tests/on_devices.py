@@ -16,7 +16,7 @@ if len(sys.argv) > 2:
 
 import blockem_jax as bem  # noqa: E402
 from blockem_jax.fitting import rounds, task  # noqa: E402
-from tests import chains
+from tests import chains  # noqa: E402
 from tests.support import (  # noqa: E402
     assert_close,
     joint,

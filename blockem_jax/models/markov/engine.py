@@ -21,7 +21,7 @@ from blockem_jax.families.base import no_weights
 from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.models.base import Expectation, Health, Scalar
 from blockem_jax.models.emissions import EmissionEngine, EmissionStatistics
-from blockem_jax.models.markov.smoothing import Smoothed, Walk, WithKernels
+from blockem_jax.models.markov.smoothing import Smoothed, Walk
 from blockem_jax.models.mixture.model import unchecked_mixture
 from blockem_jax.models.mixture.new_rows import allowing_holes
 from blockem_jax.models.mixture.passes import MixtureStatistics, with_kernels
@@ -85,11 +85,12 @@ def as_plain_rows(rows: Rows) -> Rows:
 
 
 def each_batch(model: Any, rows: Rows, visit: Callable[[Walk], TileOutput]) -> TileOutput:
-    even = unchecked_mixture(1 + no_weights(model.emissions), model.emissions)
-    kernels: WithKernels = partial(with_kernels, even, as_plain_rows(rows))
-
     def of_batch(batch: Batch, _beside: None, count: Any = None, /) -> TileOutput:
-        return visit(Walk.of(model, kernels, batch, count, rows.stand_in))
+        # Within `shard_map`, JAX 0.9 cannot use an array that is only closed over.
+        own, survey, stand_in = jax.tree.map(jnp.copy, (model, rows.survey, rows.stand_in))
+        even = unchecked_mixture(1 + no_weights(own.emissions), own.emissions)
+        kernels = partial(with_kernels, even, as_plain_rows(replace(rows, survey=survey)))
+        return visit(Walk.of(own, kernels, batch, count, stand_in))
 
     return rows.source.fold(of_batch, None)
 
