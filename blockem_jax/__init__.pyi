@@ -16,13 +16,13 @@ from .families.discrete.binary import Bernoulli, Binomial
 from .families.discrete.categorical import Categorical
 from .families.discrete.multinomial import Multinomial
 from .families.gamma import Gamma
-from .families.gate import Gate
 from .families.gaussian.diagonal import DiagonalGaussian, SphericalGaussian
 from .families.gaussian.full import Gaussian
 from .families.gaussian.low_rank import LowRankGaussian
 from .families.gaussian.structured import StructuredGaussian
 from .families.laplace import Laplace
 from .families.learned import Learned
+from .families.membership import Membership
 from .families.negative_binomial import NegativeBinomial
 from .families.priors import (
     Beta,
@@ -92,7 +92,6 @@ __all__ = [
     "Freeze",
     "Gamma",
     "GammaPrior",
-    "Gate",
     "Gaussian",
     "HiddenMarkov",
     "History",
@@ -101,6 +100,7 @@ __all__ = [
     "Learned",
     "LinearRegression",
     "LowRankGaussian",
+    "Membership",
     "Method",
     "Mixture",
     "Multinomial",

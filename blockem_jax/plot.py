@@ -25,7 +25,7 @@ from blockem_jax.data.preparation.reading import read
 from blockem_jax.data.streams import Chunk
 from blockem_jax.data.tables import collected
 from blockem_jax.families import naming
-from blockem_jax.models.mixture.parameters import without_gate
+from blockem_jax.models.mixture.parameters import without_membership
 
 _MOST_POINTS = 20_000
 _MOST_COLOURS = 10  # beyond which they repeat, and a legend would mislead
@@ -106,7 +106,7 @@ def density(
     first two. Any other mixture must have a single column. `covariates` is as in `fit`.
     Returns the axes `ax`, or new ones.
     """
-    x, whole, model = collected(joined(x, covariates)), model, without_gate(model)
+    x, whole, model = collected(joined(x, covariates)), model, without_membership(model)
     family, values = model.groups[0], read(model, Chunk(outcomes(x)), "x").origin.unrounded
     if isinstance(family, bem.Product):
         pairs = zip(family.part_names, family.parts, strict=True)

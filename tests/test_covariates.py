@@ -40,7 +40,9 @@ def row_scores(flat):
 def flattened(model):
     yes = np.float64(model.components.probabilities[..., 1])
     return np.r_[
-        model.gate.intercept[1], model.gate.coefficients[1], np.log(yes / (1 - yes)).ravel()
+        model.membership.intercept[1],
+        model.membership.coefficients[1],
+        np.log(yes / (1 - yes)).ravel(),
     ]
 
 
@@ -53,9 +55,9 @@ def result():
 def test_the_fit_is_the_maximum_that_an_optimiser_finds(result):
     model = result.model
     assert result.status == bem.Status.CONVERGED
-    assert model.gate.terms == ("age", "town=Bath", "town=Cork")
+    assert model.membership.terms == ("age", "town=Bath", "town=Cork")
     assert model.n_parameters == 14
-    assert not np.any(model.gate.coefficients[0])
+    assert not np.any(model.membership.coefficients[0])
     assert_close(model.log_prob(TABLE), row_scores(flattened(model)), 1e-5)
     found = minimize(lambda flat: -row_scores(flat).sum(), 0.8 * flattened(model), tol=1e-6)
     assert_close(flattened(model), found.x, 3e-3)
@@ -90,7 +92,7 @@ def test_mistakes_are_named(result):
         bem.init(bem.Categorical, TABLE, 2, covariates=["agee"])
     with pytest.raises(TypeError, match="Give covariates="):
         model.predict(ANSWERS)
-    with pytest.raises(TypeError, match="no gate"):
+    with pytest.raises(TypeError, match="without covariates"):
         bem.Mixture(model.weights, model.components).predict(TABLE, covariates=TERMS)
     with pytest.raises(ValueError, match="have covariates"):
         bem.fit(model, TABLE, bem.BlockEM())
@@ -118,8 +120,8 @@ def test_restarts_sweeps_the_bootstrap_and_files(result, tmp_path):
     flat, step = flattened(result.model), 1e-4 * np.eye(14)
     slopes = np.array([row_scores(flat + own) - row_scores(flat - own) for own in step]) / 2e-4
     wanted = np.sqrt(np.diag(np.linalg.inv(slopes @ slopes.T)))[[1, 2, 3, 0]]
-    effects = bem.bootstrap(result.model, TABLE, 150).table(prefix="gate")
-    assert effects["parameter"][1] == "gate.coefficients[1, town=Bath]"
+    effects = bem.bootstrap(result.model, TABLE, 150).table(prefix="membership")
+    assert effects["parameter"][1] == "membership.coefficients[1, town=Bath]"
     np.testing.assert_allclose(effects["standard_error"], wanted, rtol=0.2)
     bem.save(tmp_path / "fit", result)
     assert_close(bem.load(tmp_path / "fit").model.log_prob(TABLE), result.model.log_prob(TABLE), 0)
@@ -143,7 +145,7 @@ def test_a_mixture_of_experts_under_transforms_and_other_solvers():
     best = bem.best(jax.jit(jax.vmap(fit))(jax.random.split(KEY, 3)))
     model = best.model
     assert_close(np.sort(model.components.coefficients[:, 0]), np.array([-1, 2]), 0.03)
-    assert abs(model.gate.coefficients[1, 0]) == pytest.approx(4, abs=0.5)
+    assert abs(model.membership.coefficients[1, 0]) == pytest.approx(4, abs=0.5)
     lines = np.asarray(model.components.mean(x))
     densities = stats.norm(lines, np.sqrt(model.components.variance)).pdf(y[:, None])
     assert_close(

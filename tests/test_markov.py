@@ -6,7 +6,7 @@ import pytest
 from hmmlearn import hmm
 
 import blockem_jax as bem
-from blockem_jax.models.markov import lanes
+from blockem_jax.models.markov import strips
 from tests import chains
 from tests.chains import INITIAL, MEANS, TRANSITION, apart, as_peer, chain, enumerated, simulated
 from tests.support import KEY, assert_close, slow
@@ -112,10 +112,11 @@ def many_states(n_steps):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("slab", [2**24, 2**14])
+@pytest.mark.parametrize("slab", [2**16, 2**12])
 @pytest.mark.parametrize("case", [change_points, sticky, many_states])
 def test_long_chains_are_right_in_float32(case, slab, monkeypatch):
-    monkeypatch.setattr(lanes, "_MOST_SLAB_NUMBERS", slab)
+    monkeypatch.setattr(strips, "_MOST_SLAB_NUMBERS", 0)
+    monkeypatch.setattr(strips, "_FEWEST_SLAB_STEPS", slab)
     jax.clear_caches()
     model, x = case(15_000)
     peer, x = as_peer(model), np.float32(x)[:, None]

@@ -80,7 +80,7 @@ class Bootstrap(eqx.Module):
         """One row for each number in the model, with its interval at this `level`.
 
         It is a dictionary of columns, which any dataframe library takes. Only names that start
-        with `prefix` are kept, so "gate" gives the effects of covariates.
+        with `prefix` are kept, so "membership" gives the effects of covariates.
         """
         models = jax.device_get((self.model, self.standard_error(), *self.interval(level)))
         names = ("parameter", "estimate", "standard_error", "low", "high")
@@ -245,4 +245,4 @@ def _aligned(model: Any, reference: LatentModel, rows: Rows) -> LatentModel:
         weights.append(own[order])
         groups.append(take(group, order))
     model = rebuilt(model, jnp.concatenate(weights), groups)
-    return replace(model, gate=model.gate and model.gate.against_first())
+    return replace(model, membership=model.membership and model.membership.against_first())

@@ -27,7 +27,7 @@ def condition(model: Mixture, given: Mapping[Hashable, Any]) -> Mixture:
     the model was fitted to a table.
     """
     family = getattr(model, "components", None)
-    if not isinstance(family, AbstractGaussian) or model.gate is not None:
+    if not isinstance(family, AbstractGaussian) or model.membership is not None:
         raise TypeError("condition needs a Mixture of one stack of Gaussians, without covariates.")
     refuse_model(model)
     dtype = float_type(family.mean)

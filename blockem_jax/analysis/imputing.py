@@ -76,7 +76,7 @@ def _imputed(model: Mixture, rows: Rows) -> PyTree:
             shares, normaliser = normalise(all_scores(kernels, values))
             shares = jnp.where(jnp.isneginf(normaliser)[None], jnp.nan, shares)
             filled = _filled(model.groups[0], kernels[0], values, shares)
-            return filled if model.gate is None else filled[covariate_data.OUTCOMES]
+            return filled if model.membership is None else filled[covariate_data.OUTCOMES]
 
         return map_rows(body, rows, pass_width(kernels, [model.n_components]))
 

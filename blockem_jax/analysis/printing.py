@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from blockem_jax.families import naming
 from blockem_jax.models.markov.model import HiddenMarkov
 from blockem_jax.models.mixture.model import Mixture
-from blockem_jax.models.mixture.parameters import without_gate
+from blockem_jax.models.mixture.parameters import without_membership
 
 
 def named_numbers(model: PyTree) -> Iterator[tuple[str, float]]:
@@ -22,10 +22,10 @@ def named_numbers(model: PyTree) -> Iterator[tuple[str, float]]:
         stacks = [("", model.emissions, 0)]
     elif isinstance(model, Mixture):
         yield from _by_path({"weights": model.weights})
-        groups = without_gate(model).groups
+        groups = without_membership(model).groups
         stacks = [(f"components[{n}]." * (len(groups) > 1), own, 0) for n, own in enumerate(groups)]
-        # The gate's first component is 0 by definition.
-        stacks += [("gate.", model.gate, 1)] * (model.gate is not None)
+        # The membership's first component is 0 by definition.
+        stacks += [("membership.", model.membership, 1)] * (model.membership is not None)
     else:
         yield from _by_path(model)
     for prefix, family, first in stacks:

@@ -136,7 +136,7 @@ def _both_sizes(
 
     def replicate(key: PRNGKeyArray) -> tuple[Array, Mixture]:
         draw_key, start_key = jax.random.split(key)
-        covariates = None if null.gate is None else given[COVARIATES]
+        covariates = None if null.membership is None else given[COVARIATES]
         drawn = draw(null, draw_key, len(task.rows), covariates)
         drawn = drawn if covariates is None else {OUTCOMES: drawn, COVARIATES: covariates}
         values = jax.tree.map(lambda a, b: jnp.where(is_drawn & ~jnp.isnan(a), b, a), given, drawn)

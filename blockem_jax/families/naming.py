@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from blockem_jax.data.categories import codes_for
 from blockem_jax.data.columns import Column
 from blockem_jax.families.base import Family
-from blockem_jax.families.gate import Gate
+from blockem_jax.families.membership import Membership
 from blockem_jax.families.product import Product
 from blockem_jax.families.protocols import HasParts
 from blockem_jax.families.submixture import Submixture
@@ -41,7 +41,7 @@ def parameters(family: Any, prefix: str = "", n_inner: int = 0) -> Iterator[Para
             yield from parameters(part, own, n_inner + is_inner)
         return
     columns, categories = (
-        family.terms if isinstance(family, Gate) else family.columns,
+        family.terms if isinstance(family, Membership) else family.columns,
         getattr(family, "categories", None),
     )
     for path, leaf in jax.tree.leaves_with_path(family):

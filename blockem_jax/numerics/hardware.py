@@ -51,8 +51,8 @@ def tiles_at_once(n_rows: int) -> int | None:
     return None if on_cpu() else _MOST_ACCELERATOR_TILE_ROWS // n_rows
 
 
-def chain_lanes(n_states: int) -> int:
-    """The most lanes in which to run a chain: few enough that one step stays in a CPU's cache."""
+def chain_strips(n_states: int) -> int:
+    """The most strips in which to run a chain: few enough that one step stays in a CPU's cache."""
     return max(128, 4096 // n_states // 64 * 64) if on_cpu() else 2**14
 
 

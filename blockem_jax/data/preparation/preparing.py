@@ -58,7 +58,7 @@ def prepare(
       twice, and stays where it is.
     - `sample_weight`: one number, 0 or more, for each row.
     - `labels`: each row's known component, or -1.
-    - `covariates`: as in `fit`, for a model that has a gate.
+    - `covariates`: as in `fit`, for a model that has a `Membership`.
     - `mesh`: divides the rows among its devices. Each process gives its own rows.
     """
     chunk = Chunk(joined(data, covariates), sample_weight, labels)

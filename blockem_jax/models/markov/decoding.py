@@ -12,15 +12,15 @@ from blockem_jax.models.markov.smoothing import Walk
 
 def likeliest_path(walk: Walk) -> Int[Array, " steps"]:
     """The state at each step, or -1 at one that no path can give."""
-    size, lanes = len(walk.initial), walk.lanes
-    every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, lanes.n_lanes))
+    size, strips = len(walk.initial), walk.strips
+    every = jnp.broadcast_to(jnp.arange(size, dtype=jnp.int32)[:, None], (size, strips.n_strips))
 
     def next_slab(end: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
         track, peaks = walk.track(LIKELIEST, walk.slab(own[0]), own[1])
         ahead = passed_along(LIKELIEST, False, track)
 
         def back(states: Array, step: PyTree) -> tuple[Array, Array]:
-            """Each lane is traced back from every state, until its true last one is known."""
+            """Each strip is traced back from every state, until its true last one is known."""
             before, resets = step
             # Before a sequence's first step lies the best end of another.
             ways = before[:, None] + jnp.where(resets[None, None], 0, track.matrix[:, :, None])
@@ -33,6 +33,6 @@ def likeliest_path(walk: Walk) -> Int[Array, " steps"]:
         path = jnp.take_along_axis(paths, ends[None, None], axis=1)[:, 0]
         return end, jnp.where(is_possible(peaks) & (ahead.totals > NEVER / 2), path, -1)
 
-    slabs = jnp.arange(lanes.n_slabs, dtype=jnp.int32), walk.inputs(LIKELIEST)[0]
+    slabs = jnp.arange(strips.n_slabs, dtype=jnp.int32), walk.inputs(LIKELIEST)[0]
     paths = jax.lax.scan(next_slab, jnp.int32(-1), slabs, reverse=True)[1]
-    return lanes.in_order(paths, count_rows(walk.batch))
+    return strips.in_order(paths, count_rows(walk.batch))

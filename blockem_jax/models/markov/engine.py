@@ -131,8 +131,8 @@ class ChainEngine(EmissionEngine[Any]):
 
     def expect(self, rows: Rows) -> Expectation:
         def of_slab(walk: Walk, own: Smoothed) -> TileOutput:
-            by_lane = jnp.sum(weighted(own.slab.weights, own.log_probs), axis=1)
-            return TileOutput((*expected(walk, own), jnp.sum(by_lane)))
+            by_strip = jnp.sum(weighted(own.slab.weights, own.log_probs), axis=1)
+            return TileOutput((*expected(walk, own), jnp.sum(by_strip)))
 
         output = each_batch(self.model, rows, lambda walk: walk.fold(partial(of_slab, walk)))
         statistics, error, total = output.total

@@ -1,8 +1,8 @@
-"""Passing a message along a chain, in many lanes at once.
+"""Passing a message along a chain, in many strips at once.
 
-The steps are cut into lanes that run side by side. Each needs the message with which the one before
-it ends. Most chains soon forget, so a short run-up gives that to rounding, and the lanes' own ends
-confirm it. If they do not, the lanes run again from those ends. A chain that never forgets is run
+The steps are cut into strips that run side by side. Each needs the message with which the one before
+it ends. Most chains soon forget, so a short run-up gives that to rounding, and the strips' own ends
+confirm it. If they do not, the strips run again from those ends. A chain that never forgets is run
 from every state, and the outcomes are joined.
 """
 
@@ -18,9 +18,9 @@ from blockem_jax.numerics.control import lane_max, when
 from blockem_jax.numerics.elementary import epsilon, safe_divide, safe_log
 from blockem_jax.numerics.products import product
 
-Message = Float[Array, "states lanes"]
-ByStep = Float[Array, "length states lanes"]
-Marks = Bool[Array, "length lanes"]
+Message = Float[Array, "states strips"]
+ByStep = Float[Array, "length states strips"]
+Marks = Bool[Array, "length strips"]
 
 # Stands for the logarithm of 0, so that differences and sums stay finite.
 NEVER = -1e30
@@ -50,7 +50,7 @@ class Algebra(abc.ABC):
         """The message one step on. The `matrix` has the axes (from, to)."""
 
     @abc.abstractmethod
-    def normalised(self, message: Message) -> tuple[Message, Float[Array, " lanes"]]:
+    def normalised(self, message: Message) -> tuple[Message, Float[Array, " strips"]]:
         """And what was divided out."""
 
     @abc.abstractmethod
@@ -79,6 +79,7 @@ class Scaled(Algebra):
         return functools.reduce(jnp.add, ways)
 
     def normalised(self, message: Message) -> tuple[Message, Array]:
+        message = jax.lax.optimization_barrier(message)  # or it is worked out again for each use
         is_few = len(message) <= _MOST_UNROLLED_STATES
         total = functools.reduce(jnp.add, list(message)) if is_few else jnp.sum(message, axis=0)
         return message * safe_divide(jnp.ones_like(total), total)[None], total
@@ -139,7 +140,7 @@ class Track(NamedTuple):
 
 class Passed(NamedTuple):
     messages: ByStep  # going forward, those into each step; going back, those out of it
-    totals: Float[Array, "length lanes"]  # what each step divided out
+    totals: Float[Array, "length strips"]  # what each step divided out
     last: Float[Array, " states"]
     is_settled: Bool[Array, ""]
 
@@ -156,8 +157,8 @@ def _step(algebra: Algebra, track: Track, message: Message, own: PyTree) -> tupl
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def passed_along(algebra: Algebra, backward: bool, track: Track) -> Passed:
     """The messages at every step."""
-    length, size, n_lanes = track.emitted.shape
-    most_runs = min(n_lanes, _MOST_SCALED_RUNS if algebra is SCALED else size + 2)
+    length, size, n_strips = track.emitted.shape
+    most_runs = min(n_strips, _MOST_SCALED_RUNS if algebra is SCALED else size + 2)
 
     def next_step(count: Array, sofar: tuple[Message, ByStep, Array]) -> tuple[Array, ...]:
         message, messages, totals = sofar
@@ -190,14 +191,14 @@ def passed_along(algebra: Algebra, backward: bool, track: Track) -> Passed:
         return lane_max(~sofar[2].is_settled) & (sofar[0] <= most_runs + isinstance(algebra, Logs))
 
     blank = jnp.zeros_like(track.emitted)
-    even = algebra.of(jnp.full((size, n_lanes), 1 / size, blank.dtype))
+    even = algebra.of(jnp.full((size, n_strips), 1 / size, blank.dtype))
     nothing = Passed(blank, blank[:, 0], track.first, jnp.array(False))
     return jax.lax.while_loop(goes_on, next_run, (jnp.int32(0), even, nothing))[2]
 
 
 def _joined(algebra: Logs, backward: bool, track: Track) -> Message:
-    """Each lane's true input, from where each state would take every lane."""
-    size, n_lanes = track.emitted.shape[1:]
+    """Each strip's true input, from where each state would take every strip."""
+    size, n_strips = track.emitted.shape[1:]
 
     def from_state(certain: Float[Array, " states"]) -> tuple[Message, Array]:
         def next_step(sofar: tuple[Message, Array], own: PyTree) -> tuple[PyTree, None]:
@@ -205,27 +206,27 @@ def _joined(algebra: Logs, backward: bool, track: Track) -> Message:
             return (after, sofar[1] + total), None
 
         first = (
-            jnp.broadcast_to(certain[:, None], (size, n_lanes)),
-            jnp.zeros(n_lanes, certain.dtype),
+            jnp.broadcast_to(certain[:, None], (size, n_strips)),
+            jnp.zeros(n_strips, certain.dtype),
         )
         return jax.lax.scan(next_step, first, (track.emitted, track.resets), reverse=backward)[0]
 
-    def next_lane(message: Array, lane: tuple[Array, Array]) -> tuple[Array, Array]:
-        ends, totals = lane
+    def next_strip(message: Array, strip: tuple[Array, Array]) -> tuple[Array, Array]:
+        ends, totals = strip
         weighed = algebra.normalised((message + totals)[:, None])[0]
         return algebra.normalised(algebra.carried(ends, weighed))[0][:, 0], message
 
     ends, totals = jax.vmap(from_state)(algebra.of(jnp.eye(size, dtype=track.emitted.dtype)))
-    lanes = jnp.moveaxis(ends, -1, 0), totals.T
-    return jax.lax.scan(next_lane, track.first, lanes, reverse=backward)[1].T
+    strips = jnp.moveaxis(ends, -1, 0), totals.T
+    return jax.lax.scan(next_strip, track.first, strips, reverse=backward)[1].T
 
 
 @passed_along.defjvp
 def _passed_change(algebra: Algebra, backward: bool, primals: PyTree, tangents: PyTree) -> PyTree:
     """Through one plain scan, since JAX cannot transpose the loops above."""
 
-    def in_one_lane(track: Track) -> Passed:
-        length, size, n_lanes = track.emitted.shape
+    def in_one_strip(track: Track) -> Passed:
+        length, size, n_strips = track.emitted.shape
 
         def next_step(message: Message, own: PyTree) -> tuple[Message, PyTree]:
             after, total = _step(algebra, track, message, own)
@@ -235,7 +236,7 @@ def _passed_change(algebra: Algebra, backward: bool, primals: PyTree, tangents: 
         last, (messages, totals) = jax.lax.scan(
             next_step, track.first[:, None], steps, reverse=backward
         )
-        messages = messages.reshape(n_lanes, length, size).transpose(1, 2, 0)
-        return Passed(messages, totals.reshape(n_lanes, length).T, last[:, 0], jnp.array(True))
+        messages = messages.reshape(n_strips, length, size).transpose(1, 2, 0)
+        return Passed(messages, totals.reshape(n_strips, length).T, last[:, 0], jnp.array(True))
 
-    return jax.jvp(in_one_lane, primals, tangents)
+    return jax.jvp(in_one_strip, primals, tangents)

@@ -13,7 +13,6 @@ from blockem_jax.families import protocols
 from blockem_jax.families.base import Family, no_weights
 from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.stacks import is_possible
-from blockem_jax.models.markov.lanes import Lanes, Slab
 from blockem_jax.models.markov.messages import (
     LOGS,
     SCALED,
@@ -24,6 +23,7 @@ from blockem_jax.models.markov.messages import (
     passed_along,
     predicted,
 )
+from blockem_jax.models.markov.strips import Slab, Strips
 from blockem_jax.models.mixture.passes import all_scores
 from blockem_jax.numerics.control import lane_max
 from blockem_jax.numerics.elementary import safe_divide, weighted
@@ -33,7 +33,7 @@ from blockem_jax.programs.staging import Branch, is_left_out
 
 # Runs a function on a list of the emissions' one kernel, whichever is best.
 WithKernels = Callable[[Callable[[list[Kernel]], Any]], Any]
-PerStep = Float[Array, "length lanes"]
+PerStep = Float[Array, "length strips"]
 
 _NEGLIGIBLE_TRANSITION = 1e-12
 
@@ -58,7 +58,7 @@ class Walk(NamedTuple):
     initial: Float[Array, " states"]
     transition: Float[Array, "states states"]
     with_kernels: WithKernels
-    lanes: Lanes
+    strips: Strips
     batch: Batch
     count: Any
     stand_in: PyTree
@@ -70,12 +70,12 @@ class Walk(NamedTuple):
         family: Family = model.emissions
         size, n_steps = family.n_components, count_rows(batch)
         shared, each = jax.eval_shape(protocols.kernel, family, no_weights(family)).width
-        lanes = Lanes.of(n_steps, size, (shared + size * each) * model.initial.dtype.itemsize)
+        strips = Strips.of(n_steps, size, (shared + size * each) * model.initial.dtype.itemsize)
         count = n_steps if count is None else count
-        return cls(model.initial, model.transition, with_kernels, lanes, batch, count, stand_in)
+        return cls(model.initial, model.transition, with_kernels, strips, batch, count, stand_in)
 
     def slab(self, number: Array) -> Slab:
-        return self.lanes.slab(self.batch, self.count, number, self.stand_in, self.initial.dtype)
+        return self.strips.slab(self.batch, self.count, number, self.stand_in, self.initial.dtype)
 
     def track(self, algebra: Algebra, slab: Slab, first: Array) -> tuple[Track, PerStep]:
         """The way forward, and each step's highest score, to which the others are relative."""
@@ -89,7 +89,7 @@ class Walk(NamedTuple):
                 relative = jnp.where(is_possible(scores), scores - peak[:, None], -jnp.inf)
                 return None, (algebra.of_logs(relative), peak)
 
-            return self.lanes.scan(body, slab)[1]
+            return self.strips.scan(body, slab)[1]
 
         emitted, peaks = self.with_kernels(run)
         matrix, fresh = algebra.of(self.transition), algebra.of(self.initial)
@@ -98,19 +98,19 @@ class Walk(NamedTuple):
     def inputs(self, algebra: Algebra) -> tuple[Float[Array, "slabs states"], Bool[Array, ""]]:
         """The message into each slab, and whether all were settled."""
         first = algebra.of(self.initial)
-        if self.lanes.n_slabs == 1:
+        if self.strips.n_slabs == 1:
             return first[None], jnp.array(True)
 
         def next_slab(message: Array, number: Array) -> tuple[Array, PyTree]:
             own = passed_along(algebra, False, self.track(algebra, self.slab(number), message)[0])
             return own.last, (own.last, own.is_settled)
 
-        numbers = jnp.arange(self.lanes.n_slabs - 1, dtype=jnp.int32)
+        numbers = jnp.arange(self.strips.n_slabs - 1, dtype=jnp.int32)
         lasts, are_settled = jax.lax.scan(next_slab, first, numbers)[1]
         return jnp.concatenate([first[None], lasts]), jnp.all(are_settled)
 
     def fold(self, visit: Callable[[Smoothed], TileOutput]) -> TileOutput:
-        """`visit` each slab. What it gives for each step has the axes (length, ..., lanes)."""
+        """`visit` each slab. What it gives for each step has the axes (length, ..., strips)."""
         quick, is_right = self._fold(SCALED, visit)
         is_doubted = lane_max(~(is_right & _is_connected(self.transition)))
         if is_left_out(Branch.LOGS, is_doubted):
@@ -138,11 +138,11 @@ class Walk(NamedTuple):
             return back.last, (output, is_right & ahead.is_settled & back.is_settled)
 
         inputs, is_settled = self.inputs(algebra)
-        slabs = jnp.arange(self.lanes.n_slabs, dtype=jnp.int32), inputs
-        if self.lanes.n_slabs > 1:
+        slabs = jnp.arange(self.strips.n_slabs, dtype=jnp.int32), inputs
+        if self.strips.n_slabs > 1:
             next_slab = jax.checkpoint(next_slab, prevent_cse=False)
         (totals, per_step), are_right = jax.lax.scan(next_slab, ones, slabs, reverse=True)[1]
-        per_step = self.lanes.in_order(per_step, count_rows(self.batch))
+        per_step = self.strips.in_order(per_step, count_rows(self.batch))
         total = None if totals is None else merge_stacked(totals)
         return TileOutput(total, per_step), is_settled & jnp.all(are_right)
 
@@ -152,10 +152,13 @@ class Walk(NamedTuple):
         """Where the two messages meet: the counts, the states, and how much the two overlap."""
 
         def body(tile: PyTree) -> tuple[Visits, PyTree]:
-            before, after = (own.swapaxes(0, 1).reshape(len(track.matrix), -1) for own in tile[:2])
+            # Without the barriers, XLA would redo each transposition within every step that follows.
+            before, after = jax.lax.optimization_barrier(
+                [own.swapaxes(0, 1).reshape(len(track.matrix), -1) for own in tile[:2]]
+            )
             weights, firsts = (own.ravel() for own in tile[2:])
             both = algebra.times(predicted(algebra, track, before, firsts), after)
-            states, overlap = algebra.normalised(both)
+            states, overlap = jax.lax.optimization_barrier(algebra.normalised(both))
             moving = jnp.where(firsts, 0, weights)
             if algebra is SCALED:
                 pulls = after * safe_divide(moving, overlap)[None]
@@ -169,7 +172,7 @@ class Walk(NamedTuple):
             return visits, (states.reshape(-1, *shape).swapaxes(0, 1), overlap.reshape(shape))
 
         own = ahead.messages, back.messages, slab.weights, slab.firsts
-        visits, (states, overlaps) = self.lanes.scan(body, own)
+        visits, (states, overlaps) = self.strips.scan(body, own)
         return visits, states, overlaps
 
     def total(self, body: Callable[[PyTree, Scores], PyTree], smoothed: Smoothed) -> PyTree:
@@ -180,7 +183,7 @@ class Walk(NamedTuple):
             shares = weighted(weights[:, None], states).swapaxes(0, 1)
             return body(merged_axes(values), shares.reshape(len(shares), -1)), None
 
-        return self.lanes.scan(of_tile, (*smoothed.slab[:2], smoothed.states))[0]
+        return self.strips.scan(of_tile, (*smoothed.slab[:2], smoothed.states))[0]
 
 
 def _is_connected(transition: Float[Array, "states states"]) -> Bool[Array, ""]:

@@ -12,7 +12,7 @@ from blockem_jax.data.preparation.schema import Form, Leeway
 from blockem_jax.families.packing import Packing, unnamed
 from blockem_jax.families.product import Product
 from blockem_jax.models.base import count_parameters
-from blockem_jax.models.mixture.parameters import M, rebuilt, without_gate
+from blockem_jax.models.mixture.parameters import M, rebuilt, without_membership
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import replace
 
@@ -59,37 +59,41 @@ class Compact(Widened):
     columns: Any
     packing: Packing | None
     frame: Any
-    is_gated: bool
+    has_covariates: bool
 
     @classmethod
     def suiting(cls, model: Any, n_rows: int, leeway: Leeway, n_fits: int) -> "Compact":
-        (family,), size = without_gate(model).groups, model.n_components
+        (family,), size = without_membership(model).groups, model.n_components
         each, width = count_parameters(model) // size, size
         if Leeway.COMPONENTS in leeway and can_widen(model):
             width = buckets.for_components(size, n_rows, each * n_fits)
         packing = Packing.of(family) if isinstance(family, Product) else None
-        labels = family.columns, packing, model.frame, model.gate is not None
+        labels = family.columns, packing, model.frame, model.membership is not None
         return cls(width * each, size, width, *labels, leeway=leeway)
 
     def values(self, values: PyTree) -> PyTree:
         if self.packing is None:
             return values
-        if self.is_gated:
+        if self.has_covariates:
             return values | {OUTCOMES: self.packing.values(values[OUTCOMES])}
         return self.packing.values(values)
 
     def working(self, model: Any) -> Any:
-        family = (self.packing.packed if self.packing else unnamed)(*without_gate(model).groups)
+        family = (self.packing.packed if self.packing else unnamed)(
+            *without_membership(model).groups
+        )
         return super().working(_with_family(model, family, None))
 
     def unshaped(self, fitted: Any, n_axes: int = 0) -> Any:
         fitted = self.trimmed(fitted, n_axes)
-        (family,) = without_gate(fitted).groups
+        (family,) = without_membership(fitted).groups
         family = self.packing.unpacked(family, n_axes + 1) if self.packing else family
         return _with_family(fitted, replace(family, columns=self.columns), self.frame)
 
 
 def _with_family(model: M, family: Any, frame: Any) -> M:
     return replace(
-        rebuilt(without_gate(model), model.weights, [family]), gate=model.gate, frame=frame
+        rebuilt(without_membership(model), model.weights, [family]),
+        membership=model.membership,
+        frame=frame,
     )

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from blockem_jax.data.arrays import Numbers
 from blockem_jax.families import constraints
 from blockem_jax.families.stacks import split
-from blockem_jax.models.mixture.parameters import M, MixtureParameters, rebuilt, without_gate
+from blockem_jax.models.mixture.parameters import M, MixtureParameters, rebuilt, without_membership
 from blockem_jax.numerics.control import replace
 from blockem_jax.programs.calls import program
 
@@ -19,10 +19,12 @@ def _means(name: str, parameter: str) -> bool:
 
 
 def freeze(model: M, names: Sequence[str], components: Numbers | None) -> M:
-    if model.gate is not None:
+    if model.membership is not None:
         if "weights" in names:
             raise ValueError("Weights that depend on covariates cannot be frozen.")
-        return replace(freeze(without_gate(model), names, components), gate=model.gate)
+        return replace(
+            freeze(without_membership(model), names, components), membership=model.membership
+        )
     known = {name for group in model.groups for name in group.parameter_counts}
     for name in names:
         if name != "weights" and not any(_means(name, parameter) for parameter in known):
@@ -55,7 +57,7 @@ def freeze(model: M, names: Sequence[str], components: Numbers | None) -> M:
 def count_free(model: MixtureParameters) -> Int[Array, ""]:
     live = model.weights > 0
     movable = live if model.frozen is None else live & (model.frozen == 0)
-    pairs = zip(without_gate(model).groups, split(live, model.groups), strict=True)
+    pairs = zip(without_membership(model).groups, split(live, model.groups), strict=True)
     weights = jnp.maximum(jnp.sum(movable, dtype=jnp.int32) - 1, 0)
-    weights *= 1 if model.gate is None else 1 + model.gate.dim
+    weights *= 1 if model.membership is None else 1 + model.membership.dim
     return sum((constraints.count_free(group, own) for group, own in pairs), weights)

@@ -22,8 +22,8 @@ from blockem_jax.data.writing import as_dataframe
 from blockem_jax.families import constraints, naming, stacks
 from blockem_jax.families.base import Family
 from blockem_jax.families.discrete.multinomial import Multinomial
-from blockem_jax.families.gate import Gate
 from blockem_jax.families.kernel import Scores
+from blockem_jax.families.membership import Membership
 from blockem_jax.families.priors import Dirichlet, require_prior
 from blockem_jax.families.stacks import first_largest, normalise, split
 from blockem_jax.families.submixture import Submixture
@@ -36,7 +36,7 @@ from blockem_jax.models.mixture.parameters import (
     MixtureParameters,
     has_prior,
     rebuilt,
-    without_gate,
+    without_membership,
 )
 from blockem_jax.models.mixture.passes import MixtureStatistics
 from blockem_jax.models.mixture.schema import MixtureSchema
@@ -63,7 +63,7 @@ class Mixture(MixtureParameters):
     - `weights`: K numbers that add up to 1.
     - `components`: a family that holds K components, or several that hold K between them.
     - `prior`: a `Dirichlet` on the weights.
-    - `gate`: a `Gate`, which makes each row's weights depend on its covariates. `weights` then
+    - `membership`: a `Membership`, which makes each row's weights depend on its covariates. `weights` then
       holds the components' shares of all the rows.
     """
 
@@ -73,10 +73,10 @@ class Mixture(MixtureParameters):
         components: Any,
         *,
         prior: Dirichlet | None = None,
-        gate: Gate | None = None,
+        membership: Membership | None = None,
     ) -> None:
         self.weights, self.frozen = as_parameter(weights, "weights"), None
-        self.gate, self.frame = None, None
+        self.membership, self.frame = None, None
         is_several = isinstance(components, list | tuple)
         self.components = (
             tuple(map(_as_family, components)) if is_several else _as_family(components)
@@ -91,9 +91,9 @@ class Mixture(MixtureParameters):
             prior = require_prior(prior, Dirichlet, "the weights")
             prior = prior.spread_evenly(self.weights.dtype, self.weights.shape)
         self.prior = prior
-        if gate is not None:
-            _refuse_gate(self, gate)
-            self.gate = gate
+        if membership is not None:
+            _refuse_membership(self, membership)
+            self.membership = membership
 
     def __repr__(self) -> str:
         return repr(showing.brief(self)) if showing.can_show(self) else eqx.tree_pformat(self)
@@ -153,16 +153,16 @@ class Mixture(MixtureParameters):
 
     def weights_given(self, covariates: DataLike) -> Float[Array, "rows components"]:
         """The mixing weights of rows that have these `covariates`."""
-        return sampling.gate_weights(self, _read_covariates(self, covariates))
+        return sampling.membership_weights(self, _read_covariates(self, covariates))
 
     def sample(self, key: PRNGKeyArray, n: int | None = None, *, covariates: Any = None) -> Any:
-        """`n` independent rows drawn with `key`, or under a gate, one for each of `covariates`.
+        """`n` independent rows drawn with `key`, or one for each row of `covariates`.
 
         They are the kind of dataframe that the model was started from, if any, and else arrays.
         """
         self.schema.check_shapes(None)
         refuse_model(self)
-        if self.gate is not None or covariates is not None:
+        if self.membership is not None or covariates is not None:
             covariates = _read_covariates(self, covariates)
             if n not in (None, len(covariates)):
                 raise ValueError(f"n is {n}, but covariates has {len(covariates)} rows.")
@@ -270,7 +270,7 @@ def _row_labels(model: Mixture, rows: Rows) -> Int[Array, " rows"]:
 def unchecked_mixture(weights: Array, components: Family) -> Mixture:
     """At no cost, for other models to borrow its passes. The weights need not add up to 1."""
     own = Mixture.__new__(Mixture)
-    vars(own).update(dict.fromkeys(("prior", "frozen", "gate", "frame")))
+    vars(own).update(dict.fromkeys(("prior", "frozen", "membership", "frame")))
     return replace(own, weights=weights, components=components)
 
 
@@ -283,15 +283,15 @@ def as_users_table(model: Mixture, values: PyTree) -> Any:
     if model.frame is None or is_traced(values):
         return values
     try:
-        columns = list(naming.columns_of(stacks.reader(without_gate(model).groups), values))
+        columns = list(naming.columns_of(stacks.reader(without_membership(model).groups), values))
     except LookupError:
         return values
     return as_dataframe(columns, model.frame)
 
 
-def _refuse_gate(model: Mixture, gate: object) -> None:
-    if not isinstance(gate, Gate):
-        raise TypeError(f"gate must be a Gate, not {gate!r}.")
+def _refuse_membership(model: Mixture, membership: object) -> None:
+    if not isinstance(membership, Membership):
+        raise TypeError(f"membership must be a Membership, not {membership!r}.")
     if isinstance(model.components, tuple) or model.prior is not None or model.frozen is not None:
         raise ValueError(
             "Covariates need components of one family, and weights that are not frozen and have "
@@ -299,24 +299,28 @@ def _refuse_gate(model: Mixture, gate: object) -> None:
         )
 
 
-def with_gate(model: Any, data: Any) -> Any:
-    """`model`, with a gate that keeps its weights if it has none for the covariates in `data`."""
-    if not isinstance(model, Mixture) or model.gate is not None or not are_in(data):
+def with_membership(model: Any, data: Any) -> Any:
+    """`model`, with a membership that keeps its weights if it has none for the covariates in `data`."""
+    if not isinstance(model, Mixture) or model.membership is not None or not are_in(data):
         return model
-    gate = Gate.template(data[COVARIATES], model.n_components)
-    _refuse_gate(model, gate)
+    membership = Membership.template(data[COVARIATES], model.n_components)
+    _refuse_membership(model, membership)
     weights = model.weights if is_traced(model) else np.asarray(model.weights)
     xp = weights.__array_namespace__()
-    return replace(model, gate=replace(gate, intercept=xp.log(xp.where(weights > 0, weights, 1))))
+    return replace(
+        model, membership=replace(membership, intercept=xp.log(xp.where(weights > 0, weights, 1)))
+    )
 
 
 def _read_covariates(model: Mixture, covariates: object) -> Float[Array, "rows terms"]:
-    if model.gate is None or covariates is None:
+    if model.membership is None or covariates is None:
         raise TypeError("Give covariates if the model was fitted with them, and only then.")
-    table = to_device(model.gate.read(collected(covariates), "covariates"), model.weights.dtype)
-    model.gate.check_shapes(table)
+    table = to_device(
+        model.membership.read(collected(covariates), "covariates"), model.weights.dtype
+    )
+    model.membership.check_shapes(table)
     if not is_traced(table) and len(bad := np.argwhere(~np.isfinite(table))):
-        row, label = bad[0, 0], model.gate.label(bad[0, 1])
+        row, label = bad[0, 0], model.membership.label(bad[0, 1])
         raise ValueError(f"covariates is not finite at row {row}, column {label!r}.")
     return table
 
@@ -325,7 +329,7 @@ def _as_family(component: object) -> Any:
     """One mixture, or a batch of them, as a stack of components."""
     if not isinstance(component, Mixture):
         return component
-    if component.gate is not None:
+    if component.membership is not None:
         raise ValueError("A mixture that serves as a component cannot have covariates.")
     if component.frozen is not None and not np.all(np.asarray(component.frozen) > 0):
         raise ValueError("A mixture that serves as a component freezes all its weights, or none.")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from blockem_jax.families import stacks
 from blockem_jax.families.kernel import Scores
-from blockem_jax.models.mixture.parameters import MixtureParameters, without_gate
+from blockem_jax.models.mixture.parameters import MixtureParameters, without_membership
 from blockem_jax.numerics import hardware
 from blockem_jax.numerics.elementary import safe_log
 from blockem_jax.programs.calls import program, program_with_static
@@ -17,14 +17,16 @@ from blockem_jax.programs.calls import program, program_with_static
 _DRAWS_AT_ONCE = 2**16
 
 
-def _gate_scores(model: Any, covariates: Float[Array, "rows terms"]) -> Scores:
-    kernel = model.gate.kernel(safe_log(model.weights))
+def _membership_scores(model: Any, covariates: Float[Array, "rows terms"]) -> Scores:
+    kernel = model.membership.kernel(safe_log(model.weights))
     return kernel.scores(kernel.features(covariates))
 
 
 @program
-def gate_weights(model: MixtureParameters, covariates: Array) -> Float[Array, "rows components"]:
-    return jnp.exp(_gate_scores(model, covariates)).T
+def membership_weights(
+    model: MixtureParameters, covariates: Array
+) -> Float[Array, "rows components"]:
+    return jnp.exp(_membership_scores(model, covariates)).T
 
 
 @program_with_static("n", repeats="n")
@@ -37,8 +39,10 @@ def draw(model: MixtureParameters, key: PRNGKeyArray, n: int, covariates: Array 
         if covariates is None:
             labels = jax.random.choice(label_key, model.n_components, (size,), p=model.weights)
         else:
-            labels = jax.random.categorical(label_key, _gate_scores(model, covariates), axis=0)
-        return stacks.sample(without_gate(model).groups, key, labels.astype(jnp.int32))
+            labels = jax.random.categorical(
+                label_key, _membership_scores(model, covariates), axis=0
+            )
+        return stacks.sample(without_membership(model).groups, key, labels.astype(jnp.int32))
 
     if n_batches == 1:
         return batch(key, covariates)

@@ -18,17 +18,15 @@ from blockem_jax.models.mixture.parameters import MixtureParameters
 
 class MixtureSchema(Schema[MixtureParameters]):
     def read(self, data: object, name: str) -> PyTree:
-        if self.model.gate is None and are_in(data):
-            raise TypeError(
-                f"The model has no gate for the covariates of {name}. Fit it with them."
-            )
+        if self.model.membership is None and are_in(data):
+            raise TypeError(f"The model was fitted without covariates. Leave them out of {name}.")
         return protocols.read(stacks.reader(self.model.groups), data, name)
 
     def keeps_integers(self, path: KeyPath) -> bool:
         return False
 
     def may_be_missing(self, path: KeyPath) -> bool:
-        return self.model.gate is None or path[0].key != COVARIATES
+        return self.model.membership is None or path[0].key != COVARIATES
 
     def check_shapes(self, values: PyTree) -> None:
         for group in self.model.groups:

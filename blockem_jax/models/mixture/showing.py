@@ -9,7 +9,7 @@ import numpy as np
 
 from blockem_jax.families import naming
 from blockem_jax.families.naming import Parameter
-from blockem_jax.models.mixture.parameters import MixtureParameters, without_gate
+from blockem_jax.models.mixture.parameters import MixtureParameters, without_membership
 from blockem_jax.models.summary import Summary, Table, by_component, criteria
 from blockem_jax.numerics.control import is_traced
 
@@ -27,14 +27,14 @@ def family_name(family: Any) -> str:
 
 def _stacks(model: MixtureParameters) -> Iterator[tuple[str, int, list[Parameter]]]:
     """For each table: its title, its first component and its parameters."""
-    first, groups = 0, without_gate(model).groups
+    first, groups = 0, without_membership(model).groups
     for number, group in enumerate(groups):
         weights = np.asarray(model.weights)[first : first + group.n_components]
         title = f"{number}: " * (len(groups) > 1) + family_name(group)
         yield title, first, [Parameter("weight", weights, list), *naming.parameters(group)]
         first += group.n_components
-    if model.gate is not None:
-        yield "log odds of each component", 0, list(naming.parameters(model.gate))[::-1]
+    if model.membership is not None:
+        yield "log odds of each component", 0, list(naming.parameters(model.membership))[::-1]
 
 
 def brief(model: MixtureParameters) -> Summary:

@@ -1,4 +1,4 @@
-"""A gate and the components that it weighs, as the one stack that passes and solvers see."""
+"""A membership and the components that it weighs, as the one stack that passes and solvers see."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,21 +11,21 @@ from blockem_jax.data.covariates import COVARIATES, OUTCOMES
 from blockem_jax.data.rows import Rows
 from blockem_jax.families import protocols
 from blockem_jax.families.base import Family, Points, Traits
-from blockem_jax.families.gate import Gate
 from blockem_jax.families.kernel import Kernel, PerComponent
+from blockem_jax.families.membership import Membership
 from blockem_jax.families.product import Product
 from blockem_jax.families.product_kernel import ProductKernel
 from blockem_jax.numerics.control import replace
 
 
-class Gated(Product):
-    """A row's score is the gate's log weight plus the density, in place of the mixture's weight."""
+class WithMembership(Product):
+    """A row's score is the membership's log weight plus the density, in place of the mixture's weight."""
 
     @classmethod
-    def of(cls, family: Family, gate: Gate) -> Self:
+    def of(cls, family: Family, membership: Membership) -> Self:
         """Without `__init__`, which is too slow for something that is made at every use."""
         own = cls.__new__(cls)
-        vars(own).update(parts=(family, gate), keys=(OUTCOMES, COVARIATES))
+        vars(own).update(parts=(family, membership), keys=(OUTCOMES, COVARIATES))
         vars(own).update(prior=None, frozen=None, missing=False, columns=None)
         return own
 
@@ -45,16 +45,18 @@ class Gated(Product):
         pairs = zip(self.part_names, self.parts, strict=True)
         return {key: protocols.read(part, given[key], name) for key, part in pairs}
 
-    def _with_gate(self, inner: Kernel, log_weights: PerComponent) -> Kernel:
+    def _with_membership(self, inner: Kernel, log_weights: PerComponent) -> Kernel:
         kernels = inner, protocols.kernel(self.parts[1], log_weights)
         return ProductKernel(kernels, jnp.zeros_like(log_weights), tuple(self.part_names))
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
-        return self._with_gate(protocols.kernel(self.parts[0], _presence(log_weights)), log_weights)
+        return self._with_membership(
+            protocols.kernel(self.parts[0], _presence(log_weights)), log_weights
+        )
 
     def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel | None:
         inner = protocols.fast_kernel(self.parts[0], _presence(log_weights), survey[0])
-        return inner and self._with_gate(inner, log_weights)
+        return inner and self._with_membership(inner, log_weights)
 
     def points(self, values: PyTree) -> Points:
         return protocols.points(self.parts[0], values[OUTCOMES])

@@ -37,7 +37,7 @@ class Pulls(NamedTuple):
     """Moments of the covariates, with the rows weighed in two ways."""
 
     found: Moments  # by their responsibilities
-    expected: Residuals  # by the gate, whose log odds are the line
+    expected: Residuals  # by the membership, whose log odds are the line
 
 
 class _Slope(NamedTuple):
@@ -78,7 +78,7 @@ class _Slope(NamedTuple):
 
 
 @saveable
-class Gate(TableFamily, Tiled, Floored, Rounded):
+class Membership(TableFamily, Tiled, Floored, Rounded):
     """Gives each row the mixing weights `softmax(intercept + coefficients @ covariates)`.
 
     - `coefficients` has shape (components, covariates), and `intercept` (components,). After a fit
@@ -142,7 +142,9 @@ class Gate(TableFamily, Tiled, Floored, Rounded):
         return can_be_squared(values)
 
     def log_prob(self, row: Array) -> Float[Array, ""]:
-        raise TypeError("A Gate is no family of components. Give it to a Mixture as gate=.")
+        raise TypeError(
+            "A Membership is no family of components. Give it to a Mixture as membership=."
+        )
 
     def kernel(self, log_weights: PerComponent) -> Kernel:
         """The weights say only which components there are."""
@@ -178,7 +180,7 @@ class Gate(TableFamily, Tiled, Floored, Rounded):
         return new.against_first()
 
     def against_first(self) -> Self:
-        """The same gate, with log odds of 0 for the first component."""
+        """The same membership, with log odds of 0 for the first component."""
         return jax.tree.map(lambda leaf: leaf - leaf[:1], self)
 
     def q_gain(self, candidate: Self, evidence: Evidence) -> Gain:

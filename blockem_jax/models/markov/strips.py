@@ -1,4 +1,4 @@
-"""Steps laid out in lanes, a slab of bounded size at a time."""
+"""Steps laid out in strips, a slab of bounded size at a time."""
 
 import math
 from collections.abc import Callable
@@ -17,37 +17,39 @@ from blockem_jax.numerics.merging import merge
 
 T = TypeVar("T")
 
-# A pass holds four such arrays of steps by states.
-_MOST_SLAB_NUMBERS = 2**24
+# A pass holds four arrays of a slab's steps by the states. On a CPU they should stay in cache.
+_MOST_SLAB_NUMBERS, _FEWEST_SLAB_STEPS = 2**20, 2**16
+_ACCELERATOR_FACTOR = 64
 
 
 class Slab(NamedTuple):
-    """Every array has the leading axes (length, lanes)."""
+    """Every array has the leading axes (length, strips)."""
 
     values: PyTree
-    weights: Float[Array, "length lanes"]
+    weights: Float[Array, "length strips"]
     labels: Any
     firsts: Marks  # of their sequences. A step of weight 0 is a sequence of its own.
     lasts: Marks
 
 
-class Lanes(NamedTuple):
+class Strips(NamedTuple):
     n_slabs: int
-    n_lanes: int
+    n_strips: int
     n_tiles: int
     tile_length: int
 
     @classmethod
-    def of(cls, n_steps: int, n_states: int, step_bytes: int) -> "Lanes":
+    def of(cls, n_steps: int, n_states: int, step_bytes: int) -> "Strips":
         """For emissions whose kernel holds `step_bytes` for each step."""
-        n_slabs = -(-n_steps * n_states // _MOST_SLAB_NUMBERS)
+        most = max(_FEWEST_SLAB_STEPS, _MOST_SLAB_NUMBERS // n_states)
+        n_slabs = -(-n_steps // (most * (1 if hardware.on_cpu() else _ACCELERATOR_FACTOR)))
         n_steps = -(-n_steps // n_slabs)
-        n_lanes = min(
-            buckets.rounded_up(math.isqrt(n_steps) // 2 + 1), hardware.chain_lanes(n_states)
+        n_strips = min(
+            buckets.rounded_up(math.isqrt(n_steps) // 2 + 1), hardware.chain_strips(n_states)
         )
-        length = -(-n_steps // n_lanes)
-        n_tiles = -(-length // max(1, hardware.tile_rows(step_bytes) // n_lanes))
-        return cls(n_slabs, n_lanes, n_tiles, -(-length // n_tiles))
+        length = -(-n_steps // n_strips)
+        n_tiles = -(-length // max(1, hardware.tile_rows(step_bytes) // n_strips))
+        return cls(n_slabs, n_strips, n_tiles, -(-length // n_tiles))
 
     @property
     def length(self) -> int:
@@ -55,9 +57,9 @@ class Lanes(NamedTuple):
 
     def slab(self, batch: Batch, count: Any, number: Array, stand_in: PyTree, dtype: Any) -> Slab:
         """Of the first `count` steps of `batch`."""
-        shape = (self.length, self.n_lanes)
-        along, lane = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(2))
-        index = (number * self.n_lanes + lane) * self.length + along
+        shape = (self.length, self.n_strips)
+        along, strip = (jax.lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(2))
+        index = (number * self.n_strips + strip) * self.length + along
 
         def at(tree: T, index: Array) -> T:
             return jax.tree.map(lambda leaf: jnp.take(leaf, index, axis=0, mode="clip"), tree)
@@ -89,7 +91,7 @@ class Lanes(NamedTuple):
         return total, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), own)
 
     def in_order(self, by_slab: PyTree, n_steps: int) -> PyTree:
-        """From the axes (slabs, length, ..., lanes), one row for each step."""
+        """From the axes (slabs, length, ..., strips), one row for each step."""
         return jax.tree.map(
             lambda a: jnp.moveaxis(a, -1, 1).reshape(-1, *a.shape[2:-1])[:n_steps], by_slab
         )
