@@ -159,13 +159,15 @@ def mixle_seconds(problem, target):
 
 
 def block_solver(rng, options):
-    solvers = ("BlockEM", "fixed 1/8", "Bandit", "DesignModel", "Squarem", "default")
+    solvers = ("BlockEM", *options.solvers)
     title = f"Block EM: median speed-ups over EM, {options.seeds} seeds"
     print_header(title, "Problem", "EM rounds", "EM s", *solvers, "BlockEM / mixle")
     for number, name in enumerate(BLOCK_PROBLEMS):
+        if not any(part in name for part in options.problems):
+            continue
         problem, races, cells = _races(name, solvers, rng, options)
         theirs = "not run"
-        if number == 0:
+        if number == 0 and "mixle" in options.peers:
             target = races[0]["EM"][2] - MARGIN
             theirs = isolated(mixle_seconds, problem, target, limit_seconds=2 * options.limit)
         if isinstance(theirs, Timing):

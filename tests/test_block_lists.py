@@ -43,7 +43,8 @@ def test_rounds_climb_a_lower_bound_and_leave_inactive_components_as_they_were()
         assert np.array_equal(old.components.mean[~active], new.components.mean[~active])
 
 
-@pytest.mark.parametrize("problem", [two_hard_pairs, support.slow(lambda: lattice(N_ROWS, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", [two_hard_pairs, lambda: lattice(N_ROWS, 8)])
 def test_it_ends_where_full_em_does_with_few_full_passes(problem):
     start, x = problem()
     result = bem.fit(start, x, bem.BlockEM())

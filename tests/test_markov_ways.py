@@ -9,7 +9,7 @@ import pytest
 import blockem_jax as bem
 from tests.chains import MEANS, TRANSITION, apart, as_peer, chain, simulated
 from tests.family_cases import CASES, Gumbel, gumbel_rows
-from tests.support import KEY, assert_close
+from tests.support import KEY, assert_close, failing_fit
 
 pytestmark = pytest.mark.slow
 LENGTHS = np.random.default_rng(0).integers(5, 90, 60)
@@ -48,6 +48,12 @@ def test_every_way_reaches_one_fit(way, wanted):
     assert result.status == bem.Status.CONVERGED
     assert_close(result.objective, wanted.objective, 1e-5)
     assert_close(len(X) * result.objective, as_peer(result.model).score(X, LENGTHS), 1e-6)
+
+
+def test_a_checkpoint_resumes_bit_for_bit(wanted, tmp_path):
+    options = {"tol": 1e-7, "checkpoint": bem.Checkpoint(tmp_path / "fit")}
+    failing_fit(START, DATA, max_rounds=3, match="MAX_ROUNDS", **options)
+    assert_close(bem.fit(START, DATA, **options).model, wanted.model, 0)
 
 
 def test_streams_and_padded_batches_are_scored(wanted):

@@ -24,7 +24,7 @@ def named_numbers(model: PyTree) -> Iterator[tuple[str, float]]:
         yield from _by_path({"weights": model.weights})
         groups = without_membership(model).groups
         stacks = [(f"components[{n}]." * (len(groups) > 1), own, 0) for n, own in enumerate(groups)]
-        # The membership's first component is 0 by definition.
+        # The first component's log odds are 0 by definition.
         stacks += [("membership.", model.membership, 1)] * (model.membership is not None)
     else:
         yield from _by_path(model)

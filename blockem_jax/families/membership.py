@@ -37,7 +37,7 @@ class Pulls(NamedTuple):
     """Moments of the covariates, with the rows weighed in two ways."""
 
     found: Moments  # by their responsibilities
-    expected: Residuals  # by the membership, whose log odds are the line
+    expected: Residuals  # by their weights, whose log odds are the line
 
 
 class _Slope(NamedTuple):

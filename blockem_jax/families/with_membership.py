@@ -1,4 +1,4 @@
-"""A membership and the components that it weighs, as the one stack that passes and solvers see."""
+"""A `Membership` and the components that it weighs, as the one stack that solvers see."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,7 +19,7 @@ from blockem_jax.numerics.control import replace
 
 
 class WithMembership(Product):
-    """A row's score is the membership's log weight plus the density, in place of the mixture's weight."""
+    """Each row's own log weight takes the place of the mixture's in its score."""
 
     @classmethod
     def of(cls, family: Family, membership: Membership) -> Self:

@@ -29,7 +29,7 @@ from blockem_jax.fitting.task import (
     refuse_host_options,
 )
 from blockem_jax.models.base import LatentModel
-from blockem_jax.models.mixture.model import with_gate
+from blockem_jax.models.mixture.model import with_membership
 from blockem_jax.numerics.control import held_constant, is_traced
 from blockem_jax.solvers.base import Solver
 from blockem_jax.solvers.em import EM
@@ -81,7 +81,7 @@ def fit(
         raise TypeError(f"checkpoint must be a Checkpoint(path), not {checkpoint!r}.")
     keep = callback is not None or is_traced(key)  # a callback could change the data
     chunk = Chunk(collected(joined(data, covariates)), sample_weight, labels)
-    model = with_gate(model, chunk.data)
+    model = with_membership(model, chunk.data)
     leeway = leeway_for(solver, validation, key, patience, getattr(tol, "bound", tol))
     if checkpoint is not None:
         leeway &= checkpoint.leeway()

@@ -28,7 +28,7 @@ from blockem_jax.families.priors import Dirichlet
 from blockem_jax.families.product import settled_for, template_for
 from blockem_jax.fitting.search import covering_more, search
 from blockem_jax.models.mixture.form import Widened, can_widen, resized
-from blockem_jax.models.mixture.model import Mixture, with_gate
+from blockem_jax.models.mixture.model import Mixture, with_membership
 from blockem_jax.numerics.control import held_constant, is_traced, replace
 from blockem_jax.programs.calls import program_with_static
 from blockem_jax.programs.staging import (
@@ -154,7 +154,7 @@ def mixture_template(
     even = np.full(sum(sizes), 1 / sum(sizes), float_type(*jax.tree.leaves(groups)))
     model = Mixture(even, groups if is_several else groups[0], prior=prior)
     read = {name for own in naming.leaf_families(groups[0]) for name in own.columns or ()}
-    return with_gate(replace(model, frame=kind_of(data, read)), whole)
+    return with_membership(replace(model, frame=kind_of(data, read)), whole)
 
 
 @program_with_static("method", "is_sample", "branches", repeats="keys")

@@ -1,9 +1,9 @@
 """Passing a message along a chain, in many strips at once.
 
-The steps are cut into strips that run side by side. Each needs the message with which the one before
-it ends. Most chains soon forget, so a short run-up gives that to rounding, and the strips' own ends
-confirm it. If they do not, the strips run again from those ends. A chain that never forgets is run
-from every state, and the outcomes are joined.
+The steps are cut into strips that run side by side. Each needs the message with which the one
+before it ends. Most chains soon forget, so a short run-up gives that to rounding, and the strips'
+own ends confirm it. If they do not, the strips run again from those ends. A chain that never
+forgets is run from every state, and the outcomes are joined.
 """
 
 import abc

@@ -152,7 +152,7 @@ class Walk(NamedTuple):
         """Where the two messages meet: the counts, the states, and how much the two overlap."""
 
         def body(tile: PyTree) -> tuple[Visits, PyTree]:
-            # Without the barriers, XLA would redo each transposition within every step that follows.
+            # Without the barriers, XLA would redo each transposition for every use of it.
             before, after = jax.lax.optimization_barrier(
                 [own.swapaxes(0, 1).reshape(len(track.matrix), -1) for own in tile[:2]]
             )

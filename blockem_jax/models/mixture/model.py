@@ -63,8 +63,8 @@ class Mixture(MixtureParameters):
     - `weights`: K numbers that add up to 1.
     - `components`: a family that holds K components, or several that hold K between them.
     - `prior`: a `Dirichlet` on the weights.
-    - `membership`: a `Membership`, which makes each row's weights depend on its covariates. `weights` then
-      holds the components' shares of all the rows.
+    - `membership`: a `Membership`, which makes each row's weights depend on its covariates.
+      `weights` then holds the components' shares of all the rows.
     """
 
     def __init__(
@@ -300,7 +300,7 @@ def _refuse_membership(model: Mixture, membership: object) -> None:
 
 
 def with_membership(model: Any, data: Any) -> Any:
-    """`model`, with a membership that keeps its weights if it has none for the covariates in `data`."""
+    """`model`, ready for any covariates in `data`. A new `Membership` keeps its weights."""
     if not isinstance(model, Mixture) or model.membership is not None or not are_in(data):
         return model
     membership = Membership.template(data[COVARIATES], model.n_components)
