@@ -1,6 +1,7 @@
 """Fit the colours of a photo by full EM and block EM, beside scikit-learn, and plot the race."""
 
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -13,9 +14,9 @@ from benchmarks import large, peers, problems
 N_COMPONENTS = 256
 # Each solver runs until it passes this many rounds of EM.
 EM_ROUNDS = 100
-SKLEARN_ROUNDS = 3  # each takes many seconds
+SKLEARN_ROUNDS = 2  # each takes many seconds
 PICTURE = Path("build/demo.png")
-SOLVERS = {"BlockEM": bem.BlockEM(), "default": None, "Squarem": bem.Squarem()}
+SOLVERS = {"BlockEM": bem.BlockEM(), "default": None}
 # Colours are whole numbers. Without this floor, the variance of that rounding, components
 # collapse onto single colours and the objective measures little else.
 MIN_VARIANCE = 1 / 12
@@ -62,6 +63,7 @@ def plot(curves):
 
 
 def main():
+    warnings.simplefilter("ignore", bem.ConvergenceWarning)  # the race stops each fit early
     x = problems.photo_pixels()
     print(
         f"{len(x):,} pixels, {N_COMPONENTS} full Gaussians, one start, on {jax.default_backend()}."

@@ -15,20 +15,19 @@ from blockem_jax.families.base import Columns, Evidence, Gain, Points, Traits, o
 from blockem_jax.families.builtin import TableFamily, can_be_squared
 from blockem_jax.families.gaussian.centred import CentredDiagonal
 from blockem_jax.families.gaussian.moments import Moments
-from blockem_jax.families.gaussian.terms import Padded, Sums, Values, with_ones
+from blockem_jax.families.gaussian.terms import Padded, Values
 from blockem_jax.families.kernel import (
     ByColumn,
     Kernel,
-    LinearKernel,
     PerComponent,
     Scores,
-    with_log_weights,
 )
 from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.numerics import sphere
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.numerics.elementary import SUM_ERROR, epsilon, grown, safe_divide
 from blockem_jax.numerics.merging import merge_stacked
+from blockem_jax.numerics.products import inner_products, product
 
 # Allows directions typed to four digits.
 _LENGTH_TOLERANCE = 1e-3
@@ -115,13 +114,12 @@ class VonMisesFisher(TableFamily, Tiled, Floored, Rounded):
 
     def fast_kernel(self, log_weights: PerComponent, survey: PyTree) -> Kernel:
         kappa, eps = self.concentration, epsilon(self.concentration)
-        natural = jnp.column_stack([-kappa, kappa[:, None] * _unit(self.direction)])
         return _ByCosine(
-            natural=with_log_weights(natural, self._log_peaks(log_weights)),
+            kappa[:, None] * _unit(self.direction),
+            self._log_peaks(log_weights) - kappa,
+            jax.lax.stop_gradient(2 * eps * kappa),
             # The spread is a difference from 1, and a score one from the concentration.
-            accurate=kappa <= min(self.dim / 16, 4) * eps**-0.5,
-            error=jax.lax.stop_gradient(2 * eps * kappa),
-            survey=None,
+            kappa > min(self.dim / 16, 4) * eps**-0.5,
         )
 
     def score_rounding(self, survey: PyTree) -> PerComponent:
@@ -219,13 +217,40 @@ class _ByDistance(CentredDiagonal):
         return jnp.zeros_like(self.log_weights)
 
 
-class _ByCosine(LinearKernel):
-    def features(self, values: Values) -> Padded:
-        return with_ones(_unit(values).T)
+class _ByCosine(Kernel):
+    """Two products on the rows as they lie, whose lengths are divided out of the smaller side."""
 
-    def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
-        count, mean = sums[:, 0], safe_divide(sums[:, 1:], sums[:, :1])
+    natural: ByColumn
+    constant: PerComponent
+    error: PerComponent
+    is_doubtful: Array
+
+    @property
+    def width(self) -> tuple[int, int]:
+        return self.natural.shape[-1], 2
+
+    def features(self, values: Values) -> tuple[Values, Float[Array, " tile"]]:
+        lengths = jnp.sqrt(product("td,td->t", values, values))
+        return values, safe_divide(jnp.ones_like(lengths), lengths)
+
+    def scores(self, features: tuple[Values, Array]) -> Scores:
+        values, scale = features
+        return inner_products(self.natural, values) * scale[None] + self.constant[:, None]
+
+    def sums(self, features: tuple[Values, Array], responsibilities: Scores) -> PyTree:
+        values, scale = features
+        first = product("kt,td->kd", responsibilities * scale[None], values)
+        return jnp.sum(responsibilities, axis=1), first
+
+    def rounding(self) -> PerComponent:
+        return self.error
+
+    def doubtful(self) -> Array:
+        return self.is_doubtful
+
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, Moments]:
+        count, mean = sums[0], safe_divide(sums[1], sums[0][:, None])
         # A spread lost in rounding errs on the wide side. The other kernel then mends it.
-        spread = jnp.maximum(1 - jnp.sum(mean**2, axis=1), 8 * SUM_ERROR * epsilon(sums))
+        spread = jnp.maximum(1 - jnp.sum(mean**2, axis=1), 8 * SUM_ERROR * epsilon(count))
         even = jnp.broadcast_to((count * spread / mean.shape[1])[:, None], mean.shape)
         return count, Moments(count, mean, even)

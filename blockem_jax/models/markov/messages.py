@@ -26,8 +26,6 @@ Marks = Bool[Array, "length strips"]
 NEVER = -1e30
 _SHORTEST_RUN_UP = 48
 _MOST_SCALED_RUNS = 16
-# On a CPU, a product over so few states is quicker when it is fused with the rest of its step.
-_MOST_UNROLLED_STATES = 8
 
 
 class Algebra(abc.ABC):
@@ -73,15 +71,10 @@ class Scaled(Algebra):
         return a * b
 
     def carried(self, matrix: Array, message: Message) -> Message:
-        if len(matrix) > _MOST_UNROLLED_STATES:
-            return product("ji,is->js", matrix.T, message)
-        ways = (matrix[n][:, None] * message[n][None] for n in range(len(matrix)))
-        return functools.reduce(jnp.add, ways)
+        return product("ji,is->js", matrix.T, message)
 
     def normalised(self, message: Message) -> tuple[Message, Array]:
-        message = jax.lax.optimization_barrier(message)  # or it is worked out again for each use
-        is_few = len(message) <= _MOST_UNROLLED_STATES
-        total = functools.reduce(jnp.add, list(message)) if is_few else jnp.sum(message, axis=0)
+        total = jnp.sum(message, axis=0)
         return message * safe_divide(jnp.ones_like(total), total)[None], total
 
     def agree(self, a: Message, b: Message) -> Array:
