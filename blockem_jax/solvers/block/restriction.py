@@ -24,7 +24,7 @@ from blockem_jax.solvers.base import Count, Flag, State
 from blockem_jax.solvers.block.partial import idle_weight
 
 # With fewer, a partial pass is too quick for a shorter one to pay for its lists.
-_FEWEST_COMPONENTS, _FEWEST_ROWS = 32, buckets.edge(8192)
+_FEWEST_COMPONENTS, _FEWEST_ROWS = 96, buckets.edge(8192)
 _MOST_WORK = 0.3  # of which a partial round does only some
 _FIRST_WAIT = 16
 # Rows are sorted anew once the fit has run this many times as long.
