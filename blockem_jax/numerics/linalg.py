@@ -20,9 +20,14 @@ SMALL = 6
 
 
 def matmul(a: Float[Array, "*batch i j"], b: Float[Array, "*batch j k"]) -> Array:
-    if a.shape[-1] <= SMALL:
+    if a.shape[-1] > SMALL:
+        return product("...ij,...jk->...ik", a, b)
+    if b.shape[-1] <= SMALL:
         return jnp.sum(a[..., :, :, None] * b[..., None, :, :], axis=-2)
-    return product("...ij,...jk->...ik", a, b)
+    # Over a tile, that reduction would be ten times slower than its terms written out.
+    a, b = jax.lax.optimization_barrier((a, b))
+    terms = [a[..., :, j, None] * b[..., None, j, :] for j in range(a.shape[-1])]
+    return jax.lax.optimization_barrier(sum(terms[1:], terms[0]))
 
 
 def matvec(matrix: Matrix, vector: Vector) -> Vector:

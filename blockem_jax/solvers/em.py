@@ -48,7 +48,7 @@ class EM(Solver):
 
     def propose(self, state: State, rows: Rows) -> tuple[State, Report]:
         if self.selector is None:
-            candidate, report = _m_step(state, rows)
+            candidate, report = plain_step(state, rows)
         else:
             candidate, report = self._select(self.selector, state, rows)
         return exact_state(candidate, rows), report
@@ -78,7 +78,7 @@ class EM(Solver):
 
 
 @staged(M_STEPS)
-def _m_step(state: State, rows: Rows) -> tuple[LatentModel, Report]:
+def plain_step(state: State, rows: Rows) -> tuple[LatentModel, Report]:
     candidate = state.model.m_step(state.statistics, rows)
     return candidate, Report.of(candidate, state, rows)
 

@@ -24,6 +24,7 @@ from blockem_jax.solvers.base import (
     Report,
     State,
 )
+from blockem_jax.solvers.em import plain_step
 from blockem_jax.solvers.extrapolation import difference
 from blockem_jax.solvers.secants import Secants
 from blockem_jax.solvers.window import WindowEM
@@ -137,8 +138,8 @@ def _first_memory(model: LatentModel, rows: Rows, key: PRNGKeyArray) -> Memory:
 @staged(M_STEPS)
 def _em_step(state: State, rows: Rows) -> Step:
     model, memory, no = state.model, state.memory, jnp.array(False)
-    target = model.m_step(state.statistics, rows)
-    report = Report.of(target, state, rows)._replace(receipt=_receipt(Method.EM))
+    target, report = plain_step(state, rows)
+    report = report._replace(receipt=_receipt(Method.EM))
     if memory is None:
         return Step(target, report, None, no)
     em_step, by_windows = difference(target, model), no

@@ -14,6 +14,7 @@ from blockem_jax.programs.calls import program, staged
 from blockem_jax.programs.staging import M_STEPS
 from blockem_jax.solvers import extrapolation
 from blockem_jax.solvers.base import Flag, Report, Rules, Solver, State, exact_state, suits_pieces
+from blockem_jax.solvers.em import plain_step
 from blockem_jax.solvers.extrapolation import difference
 
 _GROWTH = 4.0
@@ -64,8 +65,8 @@ def _first_memory(model: LatentModel, rows: Rows) -> Memory:
 @staged(M_STEPS)
 def _step(state: State, rows: Rows) -> tuple[LatentModel, Memory, Report]:
     model, memory = state.model, state.memory
-    target = model.m_step(state.statistics, rows)
-    report, step = Report.of(target, state, rows), difference(target, model)
+    target, report = plain_step(state, rows)
+    step = difference(target, model)
     first_and_bend = extrapolation.stack(memory.step, difference(step, memory.step))
     squares = jnp.diagonal(extrapolation.gram(model, first_and_bend, rows))
     wanted = jnp.where(memory.primed, jnp.sqrt(safe_divide(squares[0], squares[1])), 1)

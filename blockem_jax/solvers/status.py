@@ -5,8 +5,10 @@ import inspect
 import itertools
 import traceback
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from blockem_jax.data.registry import saveable
@@ -97,7 +99,8 @@ def has_failed(status: ArrayLike) -> Bool[Array, "..."]:
     """Running out of rounds or being stopped is not a failure."""
     stopped = (Status.MAX_ROUNDS, Status.INTERRUPTED, Status.STOPPED_EARLY, Status.NOT_STATIONARY)
     usable = (Status.CONVERGED, Status.SADDLE, *stopped)
-    return ~jnp.isin(jnp.asarray(status, jnp.int32), jnp.array(usable, jnp.int32))
+    xp: Any = np if isinstance(status, Status) else jnp  # NumPy compiles nothing
+    return ~xp.isin(xp.asarray(status, np.int32), xp.array(usable, np.int32))
 
 
 class Verdict(enum.IntEnum):

@@ -36,11 +36,12 @@ from blockem_jax.solvers.status import Verdict, first_true
 _FEWEST_COMPONENTS, _FEWEST_ROWS, _LEAST_WORK = 96, 2**14, 2**26
 # A listed pair costs about four dense ones, and a sparse round gains less.
 _MOST_WORK = 0.14
-_FIRST_GAP, _LONGEST_GAP = 8, 64
+_FIRST_GAP, _LONGEST_GAP = 6, 64
+# Lists go stale as components move, and a long wave then only polishes the wrong optimum. So a wave
+# scores no more than this share of a full pass's pairs.
+_WAVE_WORK = 0.6
 _FIRST_WAIT = 16
 _LISTINGS_FOR_AN_ORDER = 4
-# Waves grow while the bound misses less than this share of their gain, and shrink past that one.
-_CLOSE, _FAR = 0.25, 1.0
 # A wave has run its course once a step gains this share of its first.
 _SPENT = 1e-3
 
@@ -161,13 +162,7 @@ def _account(
         _SPENT * pace.first_gain, 16 * report.progress_rounding
     )
     pace = pace._replace(left=jnp.where(pace.pays & is_spent, 0, pace.left))
-    # A step gains about twice what it adds to Q. The rest had been hidden from the bound.
-    missed = gain - 2 * report.progress - state.rounding - proposed.rounding
-    pace = choose(
-        plan.relists,
-        _renewed(pace, lists.pay(rows, _MOST_WORK), missed, wave.audit.certified),
-        pace,
-    )
+    pace = choose(plan.relists, _renewed(pace, lists, rows), pace)
 
     # Q certifies a step only if the lists are sound, and a bound that falls says that they are not.
     fell = (
@@ -185,16 +180,13 @@ def _account(
     return replace(proposed, memory=Wave(steps, lists, pace, audit, proposed.objective)), report
 
 
-def _renewed(pace: Pace, pays: Flag, missed: Scalar, gained: Scalar) -> Pace:
+def _renewed(pace: Pace, lists: Lists, rows: Rows) -> Pace:
+    pays = lists.pay(rows, _MOST_WORK)
+    longest = jnp.clip(_WAVE_WORK / lists.work, _FIRST_GAP, _LONGEST_GAP).astype(jnp.int32)
     gap = jnp.select(
-        [~pays, ~pace.pays, missed < _CLOSE * gained, missed > _FAR * gained],
-        [
-            jnp.maximum(2 * pace.gap, _FIRST_WAIT),
-            jnp.int32(_FIRST_GAP),
-            jnp.minimum(2 * pace.gap, _LONGEST_GAP),
-            jnp.maximum(pace.gap // 2, _FIRST_GAP // 2),
-        ],
-        pace.gap,
+        [~pays, ~pace.pays],
+        [jnp.maximum(2 * pace.gap, _FIRST_WAIT), jnp.int32(_FIRST_GAP)],
+        jnp.minimum(2 * pace.gap, longest),
     )
     return pace._replace(pays=pays, left=gap, gap=gap, listings=pace.listings + 1)
 

@@ -117,10 +117,8 @@ class WindowEM(Solver):
             not source.is_resident and not model.engine.has_statistics
         ):  # a block is then held in memory
             most = max(most, n_rows // hardware.piece_rows(row_bytes(source.held)))
-        most = min(
-            most,
-            n_parts := min(n_parts or n_rows, n_rows if source.is_resident else source.most_blocks),
-        )
+        n_parts = min(n_parts or n_rows, n_rows, source.most_blocks)
+        most = min(most, n_parts)
         n_blocks = self.n_blocks or max(min(most, n_rows // block_rows), self.window or 1)
         if n_blocks > n_parts:
             parts = "runs of whole sequences" if has_steps(rows.stand_in) else "rows"

@@ -5,6 +5,7 @@ responsibility, and so its statistics. The listed pairs share out the rest of th
 climb a lower bound on the objective, which touches it where the lists were made.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,6 +34,9 @@ from blockem_jax.numerics.merging import merge
 _GROUP, _MOST_GROUPS = 8, 16
 # A group is listed if it has this share of a tile's weight.
 _LEAST_SHARE = 1e-3
+# A frozen pair holds its component back far more than its weight suggests, since it lies in the
+# tail. A short list is cheap to lengthen, so its first groups need only this part of that share.
+_EASED = np.minimum(1, 2.5 ** np.arange(-6, _MOST_GROUPS - 6, dtype=np.float32))
 # A component matters there if it has this share of that.
 _SLIGHT = 1e-3
 _COMPONENTS_FOR_A_HUB = 16
@@ -65,16 +69,18 @@ class Lists(NamedTuple):
         """Whether so much was frozen at rough scores that the bound is not exact where made."""
         return self.rounding > _MOST_ROUNDING * epsilon(self.rounding)
 
-    def pay(self, rows: Rows, most_work: float) -> Bool[Array, ""]:
-        """`most_work` is a share of all pairs."""
-        work = jnp.mean(_pairs(self.stacks), dtype=rows.dtype) / len(self.frozen.counts)
-        frozen = jnp.sum(self.frozen.counts) / rows.total_weight
-        return (work <= most_work) & (frozen <= _MOST_FROZEN) & ~self.are_rough
+    @property
+    def work(self) -> Scalar:
+        """The share of all pairs that is listed."""
+        return jnp.mean(_pairs(self.stacks), dtype=self.rest.dtype) / len(self.frozen.counts)
 
-    def tiles_for(self, active: Mask) -> Tiles:
-        """Those in which some `active` component matters, and the others of their batches."""
-        sizes = [len(jax.tree.leaves(own)[0]) for own in self.frozen.groups]
-        pairs = zip(self.stacks, jnp.split(active, np.cumsum(sizes)[:-1]), strict=True)
+    def pay(self, rows: Rows, most_work: float) -> Bool[Array, ""]:
+        frozen = jnp.sum(self.frozen.counts) / rows.total_weight
+        return (self.work <= most_work) & (frozen <= _MOST_FROZEN) & ~self.are_rough
+
+    def tiles_for(self, active: Sequence[Mask]) -> Tiles:
+        """Those where a component matters that is `active` in its stack, with their batches."""
+        pairs = zip(self.stacks, active, strict=True)
         found = jnp.stack(
             [jnp.any(mask[s.members] & s.matters, axis=(-2, -1)) for s, mask in pairs]
         )
@@ -173,11 +179,12 @@ def make_lists(
 
 
 def _chosen(worth: PerComponent, least: Scalar) -> tuple[Listed, Bool[Array, " components"]]:
-    """Groups by falling worth. All cost the same, so each is taken if it is worth the `least`."""
+    """Groups by falling worth. All cost the same, so each is taken if it is worth enough."""
     width = min(_GROUP, len(worth))
     n_groups = min(_MOST_GROUPS, len(worth) // width)
     best, members = jax.lax.top_k(worth.astype(jnp.float32), n_groups * width)
-    taken = jnp.sum(best.reshape(n_groups, width), axis=1) > least.astype(jnp.float32)
+    needed = least.astype(jnp.float32) * _EASED[:n_groups]
+    taken = jnp.sum(best.reshape(n_groups, width), axis=1) > needed
     taken = taken.at[0].set(least > 0)
     listed = jnp.zeros(len(worth), bool).at[members].set(jnp.repeat(taken, width))
     matters = taken[:, None] & (best > _SLIGHT * least.astype(jnp.float32)).reshape(n_groups, width)

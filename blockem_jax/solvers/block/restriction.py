@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from blockem_jax.data.ordered import Order
 from blockem_jax.data.rows import Rows
 from blockem_jax.families.base import Mask
+from blockem_jax.families.stacks import split
 from blockem_jax.models.base import Expectation, Scalar
 from blockem_jax.models.mixture import lists as listing
 from blockem_jax.models.mixture import sparse
@@ -24,7 +25,7 @@ from blockem_jax.solvers.base import Count, Flag, State
 from blockem_jax.solvers.block.partial import idle_weight
 
 # With fewer, a partial pass is too quick for a shorter one to pay for its lists.
-_FEWEST_COMPONENTS, _FEWEST_ROWS = 96, buckets.edge(8192)
+_FEWEST_COMPONENTS, _FEWEST_ROWS = 64, buckets.edge(8192)
 _MOST_WORK = 0.3  # of which a partial round does only some
 _FIRST_WAIT = 16
 # Rows are sorted anew once the fit has run this many times as long.
@@ -69,16 +70,17 @@ class Restriction(NamedTuple):
     ) -> tuple["Restriction", Expectation, Scalar]:
         """Ready for another selection, with its statistics and the columns that those took."""
         lists = self.lists
-        seen = sparse.sparse_pass(state.model, rows, lists, lists.tiles_for(active))
+        visited = lists.tiles_for(split(active, state.model.groups))
+        seen = sparse.sparse_pass(state.model, rows, lists, visited)
         # The tiles that it skips add whatever the bound still lacks.
         lacking = state.objective * rows.total_weight - seen.log_likelihood
-        return self._with_more(lists, lacking), seen, self._columns(active, rows)
+        return self._with_more(lists, lacking), seen, lists.pairs_scored(visited) / len(rows)
 
     def updated(
         self, old: Mixture, new: Mixture, active: Mask, rows: Rows
     ) -> tuple["Restriction", Expectation, Scalar]:
         """As `selected`, once the `active` components have changed."""
-        visited = self.lists.tiles_for(active)
+        visited = self.lists.tiles_for(split(active, old.groups))
         skipped = jnp.sum(jnp.where(visited[..., None], 0, self.lists.weights))
         # All that those tiles list is inactive, and has changed by one factor.
         factor = safe_divide(idle_weight(new, active), idle_weight(old, active))
@@ -86,10 +88,7 @@ class Restriction(NamedTuple):
             sparse.following(self.lists, old, new, rows), weighted(skipped, safe_log(factor))
         )
         seen = sparse.sparse_pass(new, rows, after.lists, visited)
-        return after, seen, self._columns(active, rows)
+        return after, seen, self.lists.pairs_scored(visited) / len(rows)
 
     def _with_more(self, lists: Lists, extra: Scalar) -> "Restriction":
         return self._replace(lists=lists._replace(rest=lists.rest + extra))
-
-    def _columns(self, active: Mask, rows: Rows) -> Scalar:
-        return self.lists.pairs_scored(self.lists.tiles_for(active)) / len(rows)

@@ -41,7 +41,7 @@ from blockem_jax.solvers.status import Verdict
 _DEFAULT_BUDGET = 0.125
 # If the default budget buys less of the gain than this, the components are moving together.
 _LEAST_SHARE = 0.6
-_FIRST_GAP = 8
+_FIRST_GAP, _LONGEST_GAP = 6, 12
 
 
 class Memory(NamedTuple):
@@ -246,7 +246,7 @@ class BlockEM(Solver):
         audit_due = ledger.since_audit + 1 >= self.safeguards.objective_audit_interval
         # While all components move, lists age quickly, and most so early in a fit.
         audit_due |= plan.everything & (
-            ledger.since_audit >= jnp.maximum(ledger.rounds // 2, _FIRST_GAP)
+            ledger.since_audit >= jnp.clip(ledger.rounds // 2, _FIRST_GAP, _LONGEST_GAP)
         )
         is_full = plan.refresh | plan.escape | (jnp.asarray(fraction) >= 1)
         return Choice(ledger, plan, fraction, context, arm, is_full | refresh_next | audit_due)
