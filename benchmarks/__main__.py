@@ -32,6 +32,7 @@ BENCHMARKS = {
     "stopping": "stopping.run",
     "spectra": "spectra.passes",
     "saf": "spectra.simulated",
+    "estimates": "estimates.run",
     "precision": "spectra.precision",
     "operations": "operations.run",
     "growth": "operations.growth",

@@ -26,8 +26,10 @@ from blockem_jax.data.streams import Chunk
 from blockem_jax.data.tables import collected
 from blockem_jax.families import naming
 from blockem_jax.models.mixture.parameters import without_membership
+from blockem_jax.sfs.spectrum import fold_sides
 
 _MOST_POINTS = 20_000
+_LEAST_SITES, _LEAST_SHARE = 0.5, 1e-7
 _MOST_COLOURS = 10  # beyond which they repeat, and a legend would mislead
 _MOST_PROFILE_ROWS = 200
 
@@ -298,24 +300,36 @@ def sweep(found: bem.Sweep, criterion: str | None = None, ax: Axes | None = None
     return ax
 
 
-def spectrum(cells: Any, populations: Sequence[int] = (0, 1), ax: Axes | None = None) -> Axes:
+def spectrum(
+    cells: Any,
+    populations: Sequence[int] = (0, 1),
+    ax: Axes | None = None,
+    *,
+    folded: bool | None = None,
+) -> Axes:
     """`cells`, a `Spectrum` or an array of counts, summed over all but up to two `populations`.
 
-    Returns the axes `ax`, or new ones.
+    Cells with under half a site, or 1e-7 of the largest share, are left blank. Whether
+    counts are `folded` is told from their empty half unless given. Returns `ax`, or new axes.
     """
-    table = np.asarray(getattr(cells, "probabilities", cells), float)
+    is_model = hasattr(cells, "probabilities")
+    table = np.asarray(cells.probabilities if is_model else cells, float)
+    if folded is None:
+        folded = cells.folded if is_model else not table[fold_sides(table.shape) > 0].any()
     kept = list(populations[:2]) if table.ndim > 1 else [0]
     table = np.einsum(table, list(range(table.ndim)), kept)
-    table = np.ma.masked_less_equal(table, 1e-12 * table.max())
-    label = "share of sites" if hasattr(cells, "probabilities") else "sites"
-    ax = _axes(ax, xlabel=f"derived alleles in population {kept[-1]}")
+    are_counts = not is_model and table.sum() > 1.5
+    least = _LEAST_SITES if are_counts else _LEAST_SHARE * table.max()
+    table = np.ma.masked_less(table, least)
+    label, alleles = "sites" if are_counts else "share of sites", "minor" if folded else "derived"
+    ax = _axes(ax, xlabel=f"{alleles} alleles in population {kept[-1]}")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if table.ndim == 1:
         ax.bar(np.arange(len(table)), table.filled(0), log=True)
         ax.set_ylabel(label)
         return ax
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set_ylabel(f"derived alleles in population {kept[0]}")
-    plt.colorbar(
-        ax.imshow(table, norm=LogNorm(), origin="lower", aspect="auto"), ax=ax, label=label
-    )
+    ax.set_ylabel(f"{alleles} alleles in population {kept[0]}")
+    image = ax.imshow(table, norm=LogNorm(), origin="lower", aspect="auto", interpolation="nearest")
+    plt.colorbar(image, ax=ax, label=label)
     return ax

@@ -5,6 +5,8 @@ from scipy.stats import binom
 
 from blockem_jax import sfs
 
+N_SITES = 6000
+
 
 def log_likelihoods(n_sites, n_bins, seed=0):
     """Noisy views of mostly monomorphic sites, with -inf outside a band."""
@@ -21,6 +23,13 @@ def write(prefix, logs, version=4, contigs=("chr1", "chr2", "chr3")):
     parts = zip(contigs, np.array_split(logs, len(contigs)), strict=True)
     sfs.write_saf(prefix, [(name, 2 * np.arange(len(own)), own) for name, own in parts], version)
     return f"{prefix}.saf.idx"
+
+
+def three_populations(folder):
+    return [
+        write(folder / f"p{n}", log_likelihoods(N_SITES, bins, n), 3 + n % 2)
+        for n, bins in enumerate((5, 7, 3))
+    ]
 
 
 def joint(tables):

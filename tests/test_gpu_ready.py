@@ -10,6 +10,7 @@ import blockem_jax as bem
 from blockem_jax import sfs
 from blockem_jax.data.tiles import Layout
 from blockem_jax.numerics import hardware
+from blockem_jax.programs.staging import Branch, with_only
 from tests.saved_models import every_part
 from tests.support import KEY, finish, launch, mixture, slow
 
@@ -56,6 +57,41 @@ def test_every_product_states_its_precision_and_nothing_returns_to_the_host(name
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert not re.search(r"callback|stablehlo\.(send|recv|infeed|outfeed)", text)
+
+
+def predicates(jaxpr):
+    """How many a GPU must copy to the host, at the least. A loop of known length needs none."""
+
+    def of(equation):
+        if equation.primitive.name in ("cond", "while"):
+            return 1
+        within = sum(predicates(own) for own in equation.params.values() if hasattr(own, "eqns"))
+        return within * equation.params.get("length", 1)
+
+    return sum(map(of, jaxpr.eqns))
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("solver", "direct", "traced"),
+    [
+        (bem.EM(), 0, 4),
+        slow(bem.Auto(), 2, 6),
+        slow(bem.BlockEM(), 5, 8),
+        slow(bem.WindowEM(32, 4), 0, 98),
+    ],
+)
+def test_a_round_waits_for_few_predicates(solver, direct, traced):
+    model = mixture(bem.Gaussian, np.zeros((32, 4)))
+    rows, state = (jax.eval_shape(call, model, table(4)) for call in (bem.prepare, solver.init))
+
+    def count(branches):
+        def one_round(state, rows):
+            return with_only(branches, lambda: solver.propose(state, rows.bare())[0])
+
+        return predicates(jax.make_jaxpr(one_round)(state, rows).jaxpr)
+
+    assert (count(0), count(Branch.ALL)) == (direct, traced)
 
 
 @pytest.mark.usefixtures("_as_on_a_gpu")

@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import blockem_jax as bem
 from tests.family_cases import Gumbel, gumbel_rows
-from tests.support import KEY, TRIANGLE, clusters, overlapping
+from tests.support import KEY, TRIANGLE, clusters, overlapping, slow
 
 
-def assert_matches_differences(function, inputs, tolerance=1e-4, step=1e-4):
+def assert_matches_differences(function, inputs, tolerance=1e-4, step=1e-4, reference=None):
     function = jax.jit(function)
-    gradients = jax.grad(function)(inputs)
+    gradients, function = jax.grad(function)(inputs), reference or function
     for name, value in inputs.items():
         direction = np.random.default_rng(0).normal(size=np.shape(value))
         up, down = (function(inputs | {name: value + h * direction}) for h in (step, -step))
@@ -90,7 +91,35 @@ def test_memory_does_not_grow_with_the_rounds():
         residuals = jax.eval_shape(lambda x: jax.vjp(loss, x)[1], x)
         return sum(leaf.size for leaf in jax.tree.leaves(residuals))
 
-    assert 0 < kept(10) == kept(10_000)
+    assert 0 < kept(30) == kept(10_000)
+
+
+@pytest.mark.parametrize("tol", [None, slow(1e-9)])
+def test_a_few_rounds_have_their_own_derivative(x64, tol):
+    x = np.random.default_rng(0).normal([0, 1.5], size=(100, 2)).reshape(-1, 1)
+
+    def by_hand(inputs):
+        weights, mean, variance = np.full(2, 0.5), inputs["means"].T, np.ones(2)
+        for _ in range(3):
+            shares = weights * stats.norm.pdf(inputs["x"], mean, np.sqrt(variance))
+            shares /= shares.sum(axis=1, keepdims=True)
+            weights, mean = shares.mean(0), (shares * inputs["x"]).sum(0) / shares.sum(0)
+            variance = (shares * (inputs["x"] - mean) ** 2).sum(0) / shares.sum(0)
+        return weights[0] + variance[1]
+
+    def loss(inputs):
+        start = bem.Mixture([0.5, 0.5], bem.DiagonalGaussian(inputs["means"], np.ones((2, 1))))
+        model = bem.fit(start, inputs["x"], bem.EM(), max_rounds=3, tol=tol).model
+        return model.weights[0] + model.components.variance[1, 0]
+
+    inputs = {"x": x, "means": np.array([[-1.0], [0.5]])}
+    assert_matches_differences(loss, inputs, 1e-6, reference=by_hand)
+
+
+def test_a_few_rounds_of_another_solver_are_refused_a_derivative():
+    start, x = overlapping(bem.DiagonalGaussian, 60)
+    with pytest.raises(TypeError, match=r"5 rounds.*solver=EM\(\)"):
+        jax.eval_shape(jax.grad(lambda x: bem.fit(start, x, max_rounds=5).objective), x)
 
 
 def test_a_median_has_no_gradient():

@@ -62,3 +62,7 @@ def test_sweep_and_spectrum():
         plot.spectrum(cells, (2, 0)).images[0].get_array(), cells.sum(1).T
     )
     assert [bar.get_height() for bar in plot.spectrum(cells[0, 0]).patches] == [1, 2, 3, 4]
+    assert plot.spectrum(cells[0, 0]).get_xlabel().startswith("derived")
+    axes = plot.spectrum([[900, 20, 1e-6], [7, 3, 0], [2, 0, 0]])
+    assert (axes.images[0].norm.vmin, axes.images[0].get_interpolation()) == (2, "nearest")
+    assert axes.get_xlabel().startswith("minor")

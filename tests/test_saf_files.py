@@ -125,3 +125,68 @@ def test_missing_mismatched_and_disjoint_files_are_named(tmp_path):
         sfs.read_saf(a)
     with pytest.raises(FileNotFoundError, match=r"c\.saf\.gz does not exist"):
         sfs.read_saf(tmp_path / "c.saf.idx")
+
+
+def places(sites):
+    return [(sites.contigs[c], p + 1) for c, p in zip(sites.contig, sites.position, strict=True)]
+
+
+@given(seed=st.integers(0, 2**31), stream=st.booleans())
+def test_a_region_a_sites_file_and_a_limit_keep_just_their_sites(folder, seed, stream):
+    rng, names = np.random.default_rng(seed), ["a", "HLA:1", "c"]
+    paths = [
+        write(folder / f"part{n}", log_likelihoods(900 + 90 * n, 9, n), 3 + n, names)
+        for n in (0, 1)
+    ]
+    whole, (first, last) = sfs.read_saf(*paths), np.sort(rng.integers(1, 590, 2)) + np.array([0, 9])
+    singles = {(names[c], p) for c, p in rng.integers(1, [3, 600], (300, 2))}
+    lines = [f"{name}\t{position}\tA\tC" for name, position in singles] + [f"HLA:1 {first} {last}"]
+    (folder / "listed").write_text("\ufeff# kept\r\n" + "\r\n".join(lines) + "\r\n\r\n")
+    within = np.array([c == "HLA:1" and first <= p <= last for c, p in places(whole)])
+    listed = np.array([own in singles for own in places(whole)]) | within
+    for options, kept in [
+        ({"region": f"HLA:1:{first}-{last}"}, within),
+        ({"region": "HLA:1"}, whole.contig == 1),
+        ({"region": f"c:{first}-"}, (whole.contig == 2) & (whole.position >= first - 1)),
+        ({"sites_file": folder / "listed"}, listed),
+        ({"sites_file": folder / "listed", "max_sites": 40}, listed & (np.cumsum(listed) <= 40)),
+    ]:
+        sites = sfs.read_saf(*paths, stream=stream, **options)
+        if stream:
+            sites = jax.tree.map(lambda *a: np.concatenate(a), *(c.data for c in sites.chunks()))
+        assert places(sites) == places(whole[kept])
+        jax.tree.map(np.testing.assert_array_equal, sites.likelihoods, whole[kept].likelihoods)
+
+
+def test_a_region_inflates_no_other_contig(tmp_path):
+    path = write(tmp_path / "a", log_likelihoods(900, 9))
+    wanted, records = sfs.read_saf(path)[600:], tmp_path / "a.saf.gz"
+    content = bytearray(records.read_bytes())
+    content[100] ^= 255
+    records.write_bytes(content)
+    found = sfs.read_saf(path, region="chr3")
+    np.testing.assert_array_equal(found.likelihoods, wanted.likelihoods)
+    with pytest.raises(ValueError, match="damaged"):
+        sfs.read_saf(path)
+
+
+def test_a_bad_sites_file_is_named_by_its_line(tmp_path):
+    path = write(tmp_path / "a", log_likelihoods(30, 4))
+    for name, text, cause in [
+        ("s", "chr1 3\nchr1 0\n", "Line 2"),
+        ("s", "chr1_3\n", "Line 1"),
+        ("s", "1 3\n", "None of the chosen"),
+        ("s.bed", "chr1 2 3\n", "BED"),
+    ]:
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            sfs.read_saf(path, sites_file=tmp_path / name)
+
+
+def test_a_repeated_position_is_kept_and_matched_in_order(tmp_path):
+    logs, twice = log_likelihoods(2000, 4), np.arange(2000) // 2
+    sfs.write_saf(tmp_path / "a", [("c", twice, logs)])
+    sfs.write_saf(tmp_path / "b", [("c", np.r_[0, np.arange(1000)], logs[:1001])])
+    np.testing.assert_array_equal(sfs.read_saf(tmp_path / "a").position, twice)
+    both = sfs.read_saf(tmp_path / "a", tmp_path / "b")
+    np.testing.assert_allclose(both.likelihoods[0], np.exp(logs[np.r_[0, 1, 2:2000:2]]), 1e-6)

@@ -1,4 +1,4 @@
-"""Spectra against NumPy, and the command."""
+"""Spectra against NumPy."""
 
 import jax
 import numpy as np
@@ -7,21 +7,15 @@ import pytest
 import blockem_jax as bem
 from blockem_jax import sfs
 from blockem_jax.sfs import reading
-from blockem_jax.sfs.command import main
-from tests.saf_support import em_rounds, joint, log_likelihoods, write
-from tests.support import assert_close
+from tests.saf_support import N_SITES, em_rounds, joint, three_populations
+from tests.support import assert_close, slow
 
 FIVE = {"max_rounds": 5, "tol": None}
-N_SITES = 6000
 
 
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("spectra")
-    return [
-        write(folder / f"p{n}", log_likelihoods(N_SITES, bins, n), 3 + n % 2)
-        for n, bins in enumerate((5, 7, 3))
-    ]
+    return three_populations(tmp_path_factory.mktemp("spectra"))
 
 
 @pytest.mark.quick
@@ -64,8 +58,9 @@ def test_a_streamed_window_fit_and_the_default_reach_the_maximum(paths, monkeypa
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_bootstrap_replicate_is_the_fit_of_some_draw_of_contigs(paths, stream):
-    sites, start = sfs.read_saf(paths[0]), sfs.Spectrum.uniform(5)
-    result = sfs.bootstrap(start, sfs.read_saf(paths[0], stream=stream), 6, solver=bem.EM(), **FIVE)
+    sites, start = sfs.read_saf(paths[0], max_sites=4500), sfs.Spectrum.uniform(5)
+    given = sfs.read_saf(paths[0], stream=stream, max_sites=4500)
+    result = sfs.bootstrap(start, given, 6, solver=bem.EM(), **FIVE)
     draws = [np.array([a, b, 3 - a - b]) for a in range(4) for b in range(4 - a)]
     fits = np.array(
         [
@@ -76,6 +71,64 @@ def test_each_bootstrap_replicate_is_the_fit_of_some_draw_of_contigs(paths, stre
     misses = np.abs(np.asarray(result.model.probabilities)[:, None] - fits).max(axis=2)
     assert misses.min(axis=1).max() < 1e-5
     assert len(set(misses.argmin(axis=1))) > 2
+    totals = np.array(draws)[misses.argmin(axis=1)] @ [2000, 2000, 500]
+    np.testing.assert_array_equal(result.details, totals)
+
+
+def test_a_sites_posterior_is_its_likelihood_times_the_spectrum(paths):
+    sites = sfs.read_saf(*paths[:2])[:300]
+    cells = np.random.default_rng(0).dirichlet(np.ones(35)).reshape(5, 7)
+    wanted = joint(sites.likelihoods) * cells
+    wanted /= wanted.sum(axis=(1, 2), keepdims=True)
+    assert_close(sfs.Spectrum(cells).posterior(sites), wanted, 1e-5)
+    assert_close(sfs.Spectrum(cells).posterior(sites, population=1), wanted.sum(axis=1), 1e-5)
+    with pytest.raises(ValueError, match="population must be 0 to 1"):
+        sfs.Spectrum(cells).posterior(sites, 2)
+
+
+def one_shallow_individual(n_sites=40_000):
+    """EM all but empties one cell at first, and gains next to nothing until it has come back."""
+    rng, rates = np.random.default_rng(4), np.array([0.002, 0.5, 0.998])
+    depth = 1 + rng.poisson(0.2, (n_sites, 1))
+    seen = rng.binomial(depth, rates[rng.choice(3, depth.shape, p=[0.985, 0.01, 0.005])])
+    table = np.float32(rates**seen * (1 - rates) ** (depth - seen))
+    rows, counts = np.unique(table, axis=0, return_counts=True)
+    best = em_rounds(np.float64(rows), np.ones(3) / 3, 20_000, counts)
+    return table, lambda model: counts @ np.log(rows @ best / (rows @ model.counts(1)))
+
+
+@pytest.mark.parametrize(
+    "solver", [None, slow(bem.EM()), slow(bem.Squarem())], ids=["default", "EM", "Squarem"]
+)
+def test_a_converged_spectrum_is_proved_to_be_near_the_maximum(solver):
+    table, nats_short = one_shallow_individual()
+    result = bem.fit(sfs.Spectrum.uniform(3), table, solver)
+    assert result.converged
+    assert nats_short(result.model) < 0.05
+    for rounds in (3, 9, 20):
+        early = bem.fit(sfs.Spectrum.uniform(3), table, solver, max_rounds=rounds, tol=None)
+        cells = early.model.counts(1)
+        bound = np.log(np.max(np.mean(table / (table @ cells)[:, None], axis=0)))
+        assert early.history.remaining[-1] == pytest.approx(bound, abs=1e-6)
+
+
+def test_an_early_stop_waits_for_a_cell_that_is_coming_back():
+    table, _ = one_shallow_individual()
+    result = bem.fit(sfs.Spectrum.uniform(3), table, tol=bem.Change(1 / len(table)))
+    gains, cells = len(table) * np.asarray(result.history.gain), result.model.counts(1)
+    assert np.any((gains[:-2] > 0) & (gains[:-2] < 1)), "the gains alone would have stopped it"
+    assert np.max(np.mean(table / (table @ cells)[:, None], axis=0)) < 1.05
+
+
+def test_windows_are_planned_only_where_each_sees_every_cell_often():
+    def plan(n_sites, *shape):
+        tables, blank = tuple(np.zeros((0, bins)) for bins in shape), np.empty(n_sites, bool)
+        return sfs.plan(sfs.Sites(tables, blank, blank, blank, blank, ()))
+
+    assert plan(25_000, 81, 21) == (bem.Auto(), bem.Change(4e-5))
+    assert plan(10**7, 3) == (bem.Auto(), 1e-5)
+    assert plan(10**7, 21, 21) == (bem.WindowEM(500, 100), 1e-5)
+    assert plan(10**5, 21) == (bem.WindowEM(50, 10), 1e-5)
 
 
 def test_bad_spectra_and_data_are_refused(paths):
@@ -85,65 +138,6 @@ def test_bad_spectra_and_data_are_refused(paths):
         sfs.Spectrum.uniform(2).log_prob([[0.0, -1.0]])
     with pytest.raises(ValueError, match="GiB"):
         sfs.Spectrum.uniform((999,) * 5)
-
-
-def test_the_command_writes_every_format_and_starts_from_each(paths, tmp_path, capfd):
-    assert main([*paths[:2], "-B", "10", "-w", "5", "-v"]) == 0
-    output, errors = capfd.readouterr()
-    header, line = output.splitlines()
-    counts = np.array(line.split(), float).reshape(5, 7)
-    assert header == "#SHAPE=<5/7>"
-    assert counts.sum() == pytest.approx(N_SITES, abs=1e-4)
-    assert "Epoch 2" in errors
-    assert "CONVERGED" in errors
-    one_round = ["--solver", "em", "--max-epochs", "1"]
-    wanted = N_SITES * em_rounds(joint(sfs.read_saf(*paths[:2]).likelihoods), counts, 1)
-    for kind in ("winsfs", "realsfs", "dadi", "npy"):
-        start, end = tmp_path / f"start.{kind}", tmp_path / f"end.{kind}"
-        sfs.write_spectra(start, counts, format=kind)
-        if kind != "npy":  # as an editor on Windows would save it
-            start.write_bytes(b"\xef\xbb\xbf" + start.read_bytes().replace(b"\n", b"\r\n"))
-        assert main([*paths[:2], *one_round, "-i", str(start), "-f", kind, "-o", str(end)]) == 0
-        assert_close(sfs.read_spectrum(end, (5, 7)), wanted, 1e-4)
-    assert (tmp_path / "end.dadi").read_text().splitlines()[::2] == [
-        "5 7 unfolded",
-        "1 " + "0 " * 33 + "1",
-    ]
-    assert_close(np.loadtxt(tmp_path / "end.realsfs"), np.load(tmp_path / "end.npy").ravel(), 1e-6)
-
-
-@pytest.mark.slow
-def test_the_command_folds_and_resamples(paths, capfd):
-    options = [
-        "--fold",
-        "--bootstrap",
-        "3",
-        "--bootstrap-sites",
-        "500",
-        "-f",
-        "realsfs",
-        "-b",
-        "600",
-    ]
-    assert main([paths[0], *options]) == 0
-    spectra = np.loadtxt(capfd.readouterr().out.splitlines())
-    assert spectra.shape == (4, 5)
-    assert not spectra[:, 3:].any()
-    assert 1 < spectra[1:, 0].std() < 100
-    assert not jax.config.jax_enable_x64
-
-
-def test_the_command_names_bad_input_and_prints_no_spectrum(paths, tmp_path, capfd):
-    sfs.write_spectra(tmp_path / "short", np.ones(4))
-    for arguments, cause in [
-        ([str(tmp_path / "absent.saf.idx")], "absent.saf.idx does not exist"),
-        ([paths[0], "-i", str(tmp_path / "short")], "short has shape (4,)"),
-        ([paths[0], "-B", "5", "-w", "9"], "cannot exceed"),
-    ]:
-        assert main(arguments) == 1
-        output, errors = capfd.readouterr()
-        assert not output
-        assert cause in errors
 
 
 @pytest.mark.slow

@@ -54,11 +54,16 @@ def as_real(
     return number
 
 
+def key_from_seed(seed: int) -> jax.Array:
+    """As `jax.random.key(seed)`, which would compile two programs."""
+    words = np.array(divmod(seed % 2**64, 2**32), "u4")
+    with jax.ensure_compile_time_eval():
+        return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
+
+
 @functools.cache
 def _first_key(_device: object) -> jax.Array:
-    """`jax.random.key(0)`, which would compile two programs."""
-    with jax.ensure_compile_time_eval():
-        return jax.random.wrap_key_data(jax.device_put(np.zeros(2, "u4")), impl="threefry2x32")
+    return key_from_seed(0)
 
 
 def as_key(key: object) -> jax.Array:

@@ -64,7 +64,8 @@ def fit(
     - `labels` holds each row's known component, or -1.
     - `covariates` makes a mixture's weights depend on other columns: an array or a table with the
       same rows, or the names of some columns of `data`.
-    - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`.
+    - `tol` bounds the gain still to come, in nats a row. None runs all `max_rounds`. For a
+      spectrum that is proved, and the default follows the numbers of sites and cells.
     - `key` shuffles window blocks. Without one the fit is deterministic.
     - `validation` is held-out data. After `patience` rounds without a better score on it, the
       fit stops and returns the model that scored best. None for `patience` only records scores.
@@ -91,7 +92,7 @@ def fit(
     if is_traced((run, task, model)):
         refuse_host_options(task, callback, progress, checkpoint)
         result = compiled_loop(held_constant(task.bare()), run, max_rounds, max_rounds)
-        return with_gradients(result, task.bare(), model)
+        return with_gradients(result, task.bare(), model, max_rounds)
     return handed_over(
         host_loop(task, run, max_rounds, callback, progress, began, checkpoint), task
     )

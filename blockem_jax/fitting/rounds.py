@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from blockem_jax.data.preparation.checking import is_sound
 from blockem_jax.data.rows import Rows
-from blockem_jax.fitting import gate, stopping, twins
+from blockem_jax.fitting import certificates, gate, stopping, twins
 from blockem_jax.fitting.result import History, Result
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import HeldOut, Watch
@@ -128,6 +128,8 @@ def _settle(task: Task, run: Run, proposed: State, report: Report) -> tuple[Run,
     tol = jnp.asarray(task.tol, task.rows.dtype)
     trend, converged = stopping.follow(run.trend, run.state, proposed, report, tol, rules)
     converged = jnp.where(task.by_change, jnp.abs(run.trend.change) < tol, converged)
+    if task.bound is not None:
+        trend, converged = certificates.certified(trend, converged, proposed, task.bound)
     watch, overfits, unscorable = run.watch, jnp.array(False), jnp.array(False)
     if watch is not None and task.held_out is not None:
         watch, overfits = watch.after(state, task.held_out)

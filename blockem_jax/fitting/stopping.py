@@ -29,7 +29,10 @@ _WAKING = 0.01
 
 
 class Change(NamedTuple):
-    """A `tol` with scikit-learn's rule: stop a round after the objective moves by under `bound`."""
+    """A `tol` with scikit-learn's rule: stop a round after the objective moves by under `bound`.
+
+    A spectrum also goes on while some cell grows by over 4% in a round of EM.
+    """
 
     bound: Any
 

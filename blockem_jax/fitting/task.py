@@ -15,6 +15,7 @@ from blockem_jax.data.preparation.shaping import can_reshape_data
 from blockem_jax.data.preparation.streaming import STREAM_ON_HOST
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike, Stream
+from blockem_jax.fitting.certificates import bound_to_reach
 from blockem_jax.fitting.stopping import Change
 from blockem_jax.fitting.validation import HeldOut, read_validation
 from blockem_jax.models.base import LatentModel
@@ -27,8 +28,14 @@ from blockem_jax.solvers.em import EM
 from blockem_jax.solvers.squarem import Squarem
 
 MAX_ROUNDS = 2000
-TOL = 1e-5
 PATIENCE = 10
+
+
+class _Default(float):
+    """A number that the user did not give, so that the model may choose another."""
+
+
+TOL = _Default(1e-5)
 
 
 class Task(NamedTuple):
@@ -41,6 +48,7 @@ class Task(NamedTuple):
     held_out: HeldOut | None
     by_change: ArrayLike  # see `Change`
     form: Any  # the `Form` that the model takes for these rows
+    bound: ArrayLike | None = None  # see `certificates`
 
     def bare(self) -> "Task":
         """For compiled code: see `Rows.bare`."""
@@ -79,6 +87,7 @@ def read_task(
     require_model(model)
     if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be an instance such as EM() or BlockEM(), not {solver!r}.")
+    is_default = tol is TOL
     by_change, tol = (True, tol.bound) if isinstance(tol, Change) else (False, tol)
     if is_traced(tol):
         tol = jnp.where(tol < 0, jnp.nan, tol)
@@ -107,7 +116,10 @@ def read_task(
             f"{type(solver).__name__} needs whole passes, which an endless stream cannot give. "
             "Use WindowEM()."
         )
-    return Task(solver, rules, rows, tol, held_out, by_change, form)
+    bound = bound_to_reach(model, rows, rules, None if is_default else tol, by_change)
+    if is_default and bound is not None:
+        tol = min(tol, bound)
+    return Task(solver, rules, rows, tol, held_out, by_change, form, bound)
 
 
 def refuse_host_options(task: Task, *options: Any) -> None:

@@ -171,7 +171,7 @@ class Engine(Generic[M]):
         return self.model.m_step(statistics, rows)
 
     def health(self, statistics: PyTree, rows: Rows) -> Health:
-        return Health(jnp.zeros(0, bool), jnp.array(False))
+        return Health(*jax.device_put((np.zeros(0, bool), np.False_)))
 
 
 def row_log_probs(model: LatentModel, rows: Rows) -> Float[Array, " rows"]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.elementary import safe_divide
 from blockem_jax.numerics.products import product
 
@@ -107,9 +108,9 @@ def factor(matrix: Matrix) -> tuple[Matrix, Matrix]:
         return jnp.where(place == pivot, row, jnp.where(place > pivot, below, both))
 
     # One array for both factors, since each array that a loop updates is a kernel to compile.
-    both = jax.lax.fori_loop(
-        0, size, eliminate, jnp.concatenate([symmetrise(matrix), identity], -1)
-    )
+    # On an accelerator each turn of a loop is a launch, so there it is written out.
+    both = jnp.concatenate([symmetrise(matrix), identity], -1)
+    both = jax.lax.fori_loop(0, size, eliminate, both, unroll=not hardware.on_cpu())
     return jnp.tril(both[..., :size].mT), both[..., size:]
 
 

@@ -1,6 +1,7 @@
 """Products and sums over a tile, at full precision and in the form that each platform runs best."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -11,6 +12,7 @@ from blockem_jax.numerics import hardware
 
 PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
+_SHORTEST_RUN, _LONGEST_RUN = 16, 64
 # XLA runs a matrix product with fewer results than this as a plain loop.
 _FEWEST_CPU_PRODUCTS = 15
 # With a narrower operand a product waits for memory, and tensor cores only add to the traffic.
@@ -74,11 +76,12 @@ def _on_tensor_cores(subscripts: str, a: Array, b: Array) -> Array:
 
 
 def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> Float[Array, " n"]:
-    """weights @ table. For wide rows, a CPU's matrix product is quicker even at twice the work."""
-    if not hardware.on_cpu() or table.shape[1] < 24:
-        return product("t,tn->n", weights, table)
-    twice = jax.lax.optimization_barrier(jnp.stack([weights, weights]))
-    return jax.lax.optimization_barrier(product("mt,tn->mn", twice, table))[0]
+    """weights @ table, in short runs: over like rows, one running sum would lose two digits."""
+    spare = -len(weights) % _SHORTEST_RUN
+    weights, table = jnp.pad(weights, (0, spare)), jnp.pad(table, ((0, spare), (0, 0)))
+    run = math.gcd(len(weights), _LONGEST_RUN)
+    runs = product("rt,rtn->rn", weights.reshape(-1, run), table.reshape(-1, run, table.shape[1]))
+    return jnp.sum(runs, axis=0)
 
 
 def add_by_key(

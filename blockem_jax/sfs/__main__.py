@@ -1,5 +1,5 @@
 """`python -m blockem_jax.sfs` is `blockem-sfs`."""
 
-from blockem_jax.sfs.command import main
+from blockem_jax.sfs.command import as_process
 
-raise SystemExit(main())
+raise SystemExit(as_process())

@@ -1,10 +1,9 @@
 """BGZF: a chain of small gzip members, any of which can be inflated alone."""
 
 import array
-import os
 import struct
 import zlib
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,14 +14,13 @@ _FRAME_BYTES = 26
 _MOST_PAYLOAD = 2**16
 _FILL = 65280  # leaves room for data that does not compress
 _GZIP = 31
-_pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
 
 
 class Bgzf:
     """Reads ranges of a file's inflated content."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, size = path, path.stat().st_size
+    def __init__(self, path: Path, pool: Executor) -> None:
+        self.path, self._pool, size = path, pool, path.stat().st_size
         places, offsets = array.array("q", [0]), array.array("q", [0])
         with path.open("rb", buffering=0) as file:
             header = file.read(18)
@@ -60,7 +58,7 @@ class Bgzf:
                 file.seek(base := self.places[fresh[0]])
                 raw = memoryview(file.read(self.places[fresh[-1] + 1] - base))
             parts = (raw[self.places[n] - base : self.places[n + 1] - base] for n in fresh)
-            spread = _pool.map if len(fresh) > 2 else map
+            spread = self._pool.map if len(fresh) > 2 else map
             kept = kept | dict(zip(fresh, spread(self._inflate, fresh, parts), strict=True))
         self._inflated = {member: kept[member] for member in wanted}
         skip = start - int(self.offsets[first])
@@ -85,7 +83,7 @@ def _member(payload: bytes) -> bytes:
     return _HEADER + length + packed + struct.pack("<II", zlib.crc32(payload), len(payload))
 
 
-def write(file: BinaryIO, content: bytes) -> None:
+def write(file: BinaryIO, content: bytes, pool: Executor) -> None:
     """Append whole members. Empty `content` gives the member that ends a file."""
     payloads = [content[at : at + _FILL] for at in range(0, len(content), _FILL)]
-    file.writelines(_pool.map(_member, payloads or [b""]))
+    file.writelines(pool.map(_member, payloads or [b""]))

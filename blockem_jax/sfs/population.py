@@ -1,7 +1,9 @@
 """One population's three SAF files."""
 
+import bisect
 import os
 import struct
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +11,12 @@ import numpy as np
 
 from blockem_jax.data.disk import FilePath
 from blockem_jax.sfs.bgzf import Bgzf
+from blockem_jax.sfs.records import Records
 
 SUFFIXES = (".saf.idx", ".saf.pos.gz", ".saf.gz")
 MAGIC = {3: b"safv3\0\0\0", 4: b"safv4\0\0\0"}
 _MOST_BINS = 2**16
-# Beyond this range, a product of several populations' likelihoods could leave float32.
-_SAFE_SUM = 1e-3, 1e6
+_WALK_BYTES = 2**22
 
 
 def member_paths(path: FilePath) -> list[Path]:
@@ -33,7 +35,7 @@ class Contig(NamedTuple):
 
 
 class Population:
-    def __init__(self, path: FilePath) -> None:
+    def __init__(self, path: FilePath, pool: Executor) -> None:
         paths = member_paths(path)
         for member in paths:
             if not member.is_file():
@@ -42,13 +44,14 @@ class Population:
                 )
         self.index = paths[0]
         entries = self._read_index()
-        self.positions, self.records = Bgzf(paths[1]), Bgzf(paths[2])
+        self.positions, self.records = Bgzf(paths[1], pool), Bgzf(paths[2], pool)
         for file in (self.positions, self.records):
             if file.size < 8 or bytes(file.read(0, 8)) != MAGIC[self.version]:
                 raise self._mismatch(file, f"it does not begin as SAF version {self.version}")
         self.contigs = self._locate(entries)
         # Where records begin, by contig and site. Version 4 learns these as it goes.
         self._starts = {(name, 0): contig.records_at for name, contig in self.contigs.items()}
+        self._walked = dict.fromkeys(self.contigs, 0)
 
     def _mismatch(self, file: Bgzf, detail: str) -> ValueError:
         return ValueError(
@@ -106,38 +109,32 @@ class Population:
 
     def read_positions(self, name: str, first: int, end: int) -> np.ndarray:
         at = self.contigs[name].positions_at
-        return np.frombuffer(self.positions.read(at + 4 * first, at + 4 * end), "<u4")
+        positions = np.frombuffer(self.positions.read(at + 4 * first, at + 4 * end), "<u4")
+        if np.any(positions[1:] < positions[:-1]):
+            raise ValueError(f"{self.positions.path} has positions out of order in {name}.")
+        return positions
 
-    def read_likelihoods(self, name: str, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """Likelihoods and their log offsets, which are NaN for a site with no finite likelihood.
+    def first_from(self, name: str, position: int) -> int:
+        """The number of the contig's first site at or past that `position`."""
+        return bisect.bisect_left(
+            range(self.contigs[name].n_sites if position else 0),
+            position,
+            key=lambda site: self.read_positions(name, site, site + 1)[0],
+        )
 
-        In version 4, `first` must be 0 or the `end` of an earlier call.
-        """
+    def read_records(self, name: str, first: int, end: int) -> Records:
+        """In version 4, a range that goes back must be one that was read before."""
+        contig = self.contigs[name]
         if self.version == 3:
-            at, size = self.contigs[name].records_at, 4 * self.n_bins
+            at, size = contig.records_at, 4 * self.n_bins
             content = self.records.read(at + size * first, at + size * end)
-            logs, band = np.frombuffer(content, "<f4"), None
-        else:
-            logs, band = self._read_bands(self.contigs[name], first, end)
+            return Records(np.frombuffer(content, "<u4"), self.n_bins, None)
+        # The index says only where a contig begins, and its records differ in length.
+        while (reached := self._walked[name]) < first:
+            self._read_bands(contig, reached, min(first, reached + _WALK_BYTES // 4 // self.n_bins))
+        return self._read_bands(contig, first, end)
 
-        def spread(values: np.ndarray, elsewhere: float) -> np.ndarray:
-            if band is None:
-                return values.reshape(-1, self.n_bins)
-            table = np.full(band.shape, elsewhere, np.float32)
-            table[band] = values
-            return table
-
-        with np.errstate(all="ignore"):
-            table = spread(np.exp(logs), 0)
-            sums, offset = np.einsum("sb->s", table), np.zeros(end - first, np.float32)
-            if (odd := ~((sums > _SAFE_SUM[0]) & (sums < _SAFE_SUM[1]))).any():
-                own = spread(logs, -np.inf)[odd]
-                peak = own.max(axis=1)
-                table[odd], offset[odd] = np.exp(own - peak[:, None]), peak + 0 * peak
-        return table, offset
-
-    def _read_bands(self, contig: Contig, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """The stored values, and which cells of a (sites, bins) table they fill."""
+    def _read_bands(self, contig: Contig, first: int, end: int) -> Records:
         at, count = self._starts[contig.name, first], end - first
         furthest = min(contig.records_end, at + 4 * count * (2 + self.n_bins))
         content = self.records.read(at, self._starts.get((contig.name, end), furthest))
@@ -156,12 +153,9 @@ class Population:
                 self.records, f"{contig.name}:{position} has no valid band of likelihoods"
             )
         self._starts[contig.name, end] = at + 4 * int(ends[-1])
+        self._walked[contig.name] = max(self._walked[contig.name], end)
         if end == contig.n_sites and self._starts[contig.name, end] != contig.records_end:
             raise self._mismatch(
                 self.records, f"{contig.name} has more than {contig.n_sites:,} sites"
             )
-        is_value = np.ones(ends[-1], bool)
-        is_value[starts] = is_value[starts + 1] = False
-        runs = np.stack([lows, widths, self.n_bins - lows - widths], axis=1).ravel()
-        band = np.repeat(np.tile([False, True, False], count), runs).reshape(count, self.n_bins)
-        return words[: ends[-1]][is_value].view("<f4"), band
+        return Records(words[: ends[-1]], self.n_bins, starts)

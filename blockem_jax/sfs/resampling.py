@@ -18,7 +18,7 @@ from blockem_jax.models.base import Engine, LatentModel, Scalar
 from blockem_jax.numerics.control import choose, replace, take
 from blockem_jax.sfs.reading import SiteStream
 from blockem_jax.sfs.sites import Sites
-from blockem_jax.sfs.spectrum import Spectrum
+from blockem_jax.sfs.spectrum import Spectrum, most_gain
 from blockem_jax.solvers.base import Solver
 
 
@@ -85,6 +85,9 @@ class _Engine(Engine[Replicates]):
         )
         return jnp.sum(gain), jnp.sum(size)
 
+    def most_gain(self, statistics: Array) -> Scalar:
+        return jnp.max(jax.vmap(most_gain)(self.model.spectra, statistics))
+
 
 class _Schema(Schema[Replicates]):
     def read(self, data: object, name: str) -> PyTree:
@@ -113,19 +116,15 @@ def bootstrap(
     Blocks are drawn with `key`: whole contigs, or runs of `block_sites` sites. `solver` and any
     `fit_options` go to `fit`.
 
-    The result's model is a `Spectrum` with a leading axis of replicates. They are fitted together,
-    and `tol` bounds their mean gain.
+    The result's model is a `Spectrum` with a leading axis of replicates, and its `details` are
+    the number of sites in each. They are fitted together, and `tol` bounds the gain of each.
     """
     if not isinstance(sites, Sites | SiteStream):
         raise TypeError(f"sites must be what read_saf gives, not a {type(sites).__name__}.")
     n_replicates = as_count(n_replicates, "n_replicates")
     block_sites = None if block_sites is None else as_count(block_sites, "block_sites")
-    if isinstance(sites, Sites):
-        present = np.unique(sites.contig if block_sites is None else sites.number // block_sites)
-    else:
-        present = np.arange(
-            len(sites.contigs) if block_sites is None else -(-len(sites) // block_sites)
-        )
+    sizes = _block_sizes(sites, block_sites)
+    (present,) = np.nonzero(sizes)
     if len(present) < 2:
         unit = "contig" if block_sites is None else f"run of {block_sites:,} sites"
         raise ValueError(
@@ -134,7 +133,15 @@ def bootstrap(
         )
     draw_key, fit_key = jax.random.split(as_key(key))
     picks = jax.random.choice(draw_key, present, (n_replicates, len(present)))
-    draws = jax.vmap(lambda own: jnp.bincount(own, length=present[-1] + 1))(picks).astype(jnp.int32)
+    draws = jax.vmap(lambda own: jnp.bincount(own, length=len(sizes)))(picks).astype(jnp.int32)
     copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (n_replicates, *leaf.shape)), start)
     result = fit(Replicates(copies, draws, block_sites), sites, solver, key=fit_key, **fit_options)
-    return replace(result, model=result.model.spectra, details=None)
+    return replace(result, model=result.model.spectra, details=np.asarray(draws) @ sizes)
+
+
+def _block_sizes(sites: Sites | SiteStream, block_sites: int | None) -> np.ndarray:
+    if isinstance(sites, Sites):
+        return np.bincount(sites.contig if block_sites is None else sites.number // block_sites)
+    if block_sites is None:
+        return sites.contig_sizes
+    return np.diff(np.arange(0, len(sites), block_sites), append=len(sites))

@@ -1,7 +1,8 @@
 """The site frequency spectrum as a latent model."""
 
+import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sized
 from typing import Any, Self
 
 import equinox as eqx
@@ -16,12 +17,16 @@ from blockem_jax.data.arrays import Numbers
 from blockem_jax.data.preparation.schema import Faults, Schema
 from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
+from blockem_jax.data.streams import DataLike
+from blockem_jax.data.tiles import map_rows
 from blockem_jax.models.base import Engine, LatentModel, Scalar
+from blockem_jax.models.scoring import score_rows
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.elementary import moved_on_simplex
 from blockem_jax.numerics.products import add_rows, product
 from blockem_jax.numerics.special import rate_gain
+from blockem_jax.programs.calls import program_with_static
 from blockem_jax.sfs.sites import Sites
 
 Cells = Float[Array, "*bins"]
@@ -36,6 +41,14 @@ _COPIES_IN_A_FIT = 32
 def fold_sides(shape: tuple[int, ...]) -> np.ndarray:
     """-1 for the cells that folding keeps, 1 for their mirror images, and 0 half-way."""
     return np.sign(2 * sum(np.indices(shape, sparse=True)) - sum(shape) + len(shape))
+
+
+@program_with_static("folded")
+def _as_shares(cells: Cells, folded: bool) -> Cells:
+    if folded:
+        sides = fold_sides(cells.shape)
+        cells = jnp.where(sides < 0, cells + jnp.flip(cells), jnp.where(sides > 0, 0, cells))
+    return cells / jnp.abs(jnp.sum(cells))
 
 
 @saveable
@@ -57,10 +70,7 @@ class Spectrum(LatentModel):
             raise ValueError(
                 f"A spectrum needs 2 or more bins for each population, not {cells.shape}."
             )
-        if folded:
-            sides = fold_sides(cells.shape)
-            cells = jnp.where(sides < 0, cells + jnp.flip(cells), jnp.where(sides > 0, 0, cells))
-        self.probabilities, self.folded = cells / jnp.abs(jnp.sum(cells)), bool(folded)
+        self.probabilities, self.folded = _as_shares(cells, bool(folded)), bool(folded)
 
     @classmethod
     def uniform(cls, shape: int | tuple[int, ...], folded: bool = False) -> Self:
@@ -80,6 +90,24 @@ class Spectrum(LatentModel):
         """How many of `n_sites` sites to expect in each cell, in float64."""
         cells = np.asarray(self.probabilities, np.float64)
         return n_sites * (cells / cells.sum())
+
+    def posterior(
+        self, sites: DataLike, population: int | None = None
+    ) -> Float[Array, "sites ..."]:
+        """For each of the `sites`, the probability of each cell, given its likelihoods.
+
+        With the number of a `population`, from 0, only that one's bins are kept, and the others
+        are summed over. Under a folded spectrum, a cell stands for its mirror image too.
+        """
+        if population is not None and population not in range(len(self.shape)):
+            raise ValueError(f"population must be 0 to {len(self.shape) - 1}, not {population!r}.")
+        if population is None and isinstance(sites, Sized) and not isinstance(sites, tuple):
+            hardware.require_memory(
+                2 * len(sites) * self.probabilities.nbytes,
+                f"The posterior of {len(sites):,} sites over {self.shape} bins",
+                "Give population=, or fewer sites at a time.",
+            )
+        return score_rows(_posteriors(population), self, sites)
 
     def _floored(self) -> Cells:
         return self.probabilities + jax.lax.stop_gradient(
@@ -147,6 +175,29 @@ class _Engine(Engine[Spectrum]):
         old, new = self.model._floored(), candidate._floored()
         gain, size = rate_gain(old, new, statistics, jnp.sum(statistics))
         return jnp.sum(gain), jnp.sum(size)
+
+    def most_gain(self, statistics: Cells) -> Scalar:
+        return most_gain(self.model, statistics)
+
+
+def most_gain(spectrum: Spectrum, statistics: Cells) -> Scalar:
+    """In nats a site: the log of the most by which EM would multiply a cell (Lindsay, 1983)."""
+    cells = spectrum._floored()
+    return jnp.log(jnp.max(statistics / cells) * (jnp.sum(cells) / jnp.sum(statistics)))
+
+
+@functools.cache  # so that each compiles once
+def _posteriors(population: int | None) -> Callable[[Spectrum, Rows], Array]:
+    def of_rows(spectrum: Spectrum, rows: Rows) -> Array:
+        def of_site(values: PyTree) -> Array:
+            counts, _ = spectrum.e_step(take(values, None), jnp.ones(1, rows.dtype))
+            if population is None:
+                return counts
+            return jnp.sum(counts, [axis for axis in range(counts.ndim) if axis != population])
+
+        return map_rows(jax.vmap(of_site), rows, 3 * spectrum.probabilities.size)
+
+    return of_rows
 
 
 class _Schema(Schema[Spectrum]):

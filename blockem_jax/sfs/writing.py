@@ -5,6 +5,7 @@ import itertools
 import os
 import struct
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,18 @@ from blockem_jax.sfs.population import MAGIC, member_paths
 def write_saf(path: FilePath, runs: Iterable[tuple[str, Any, Any]], version: int = 4) -> None:
     """Write a population's three files. `path` names any of them, or their prefix.
 
-    Each of the `runs` is a contig's name, increasing positions from 0, and their (sites, bins) log
+    Each of the `runs` is a contig's name, positions from 0 in order, and their (sites, bins) log
     likelihoods. A contig may come in several consecutive runs. `version` is 3, or 4 to leave out
     the -inf at each end of a site.
     """
     if version not in MAGIC:
         raise ValueError(f"version must be 3 or 4, not {version!r}.")
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         index, positions_file, records = (
             stack.enter_context(replacing(p)) for p in member_paths(path)
         )
         for file in (positions_file, records):
-            bgzf.write(file, MAGIC[version])
+            bgzf.write(file, MAGIC[version], pool)
         entries, n_bins = {}, None
         for name, own in itertools.groupby(
             (run for run in runs if len(run[1])), lambda run: run[0]
@@ -39,7 +40,7 @@ def write_saf(path: FilePath, runs: Iterable[tuple[str, Any, Any]], version: int
                 (positions_file.tell() << 16, records.tell() << 16),
                 0,
                 0,
-                -1,
+                0,
             )
             for _, positions, logs in own:
                 positions, logs = np.asarray(positions), np.asarray(logs, "<f4")
@@ -49,15 +50,15 @@ def write_saf(path: FilePath, runs: Iterable[tuple[str, Any, Any]], version: int
                         f"{name} needs {len(positions)} rows of {n_bins} bins, not {logs.shape}."
                     )
                 if (
-                    np.any(np.diff(positions.astype(np.int64), prepend=last) <= 0)
+                    np.any(np.diff(positions.astype(np.int64), prepend=last) < 0)
                     or positions[-1] >= 2**31
                 ):
                     raise ValueError(
-                        f"The positions in {name} must increase, from 0 to under 2**31."
+                        f"The positions in {name} must be in order, from 0 to under 2**31."
                     )
                 words = logs.ravel() if version == 3 else _banded(logs)
-                bgzf.write(positions_file, positions.astype("<i4").tobytes())
-                bgzf.write(records, words.tobytes())
+                bgzf.write(positions_file, positions.astype("<i4").tobytes(), pool)
+                bgzf.write(records, words.tobytes(), pool)
                 n_sites, n_values, last = (
                     n_sites + len(logs),
                     n_values + len(words) - 2 * len(logs),
@@ -67,7 +68,7 @@ def write_saf(path: FilePath, runs: Iterable[tuple[str, Any, Any]], version: int
         if n_bins is None:
             raise ValueError("There are no sites to write.")
         for file in (positions_file, records):
-            bgzf.write(file, b"")
+            bgzf.write(file, b"", pool)
         index.write(MAGIC[version] + struct.pack("<Q", n_bins - 1))
         for name, numbers in entries.items():
             text = os.fsencode(name)

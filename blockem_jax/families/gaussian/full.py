@@ -1,5 +1,6 @@
 """Gaussians with a full covariance matrix."""
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -181,7 +182,9 @@ class Gaussian(AbstractGaussian):
         slack = 2 * floors.least_eigenvalue(covariance) * linalg.diagonal(covariance)
         least = linalg.diagonal_matrix(jnp.where(minimum > 0, minimum, -slack))
         below = ~linalg.is_positive_definite(covariance - least) & jnp.any(minimum > 0, axis=1)
-        return when(below, lambda: floors.raise_to(covariance, minimum), covariance)
+        # An accelerator waits for the host at each branch, so there it is left out until wanted.
+        branch = when if hardware.on_cpu() else partial(rarely, Branch.FLAT)
+        return branch(below, lambda: floors.raise_to(covariance, minimum), covariance)
 
     def project(self, survey: Survey) -> Self:
         mean = jnp.where(survey.constant[None], survey.centre[None], self.mean)
