@@ -16,6 +16,7 @@ BENCHMARKS = {
     "restarts": "restarts.run",
     "memory": "memory.run",
     "partial": "partial_rounds.run",
+    "defaults": "defaults.run",
     "converge": "converge.default_solver",
     "blocks": "converge.block_solver",
     "lists": "large.short_lists",

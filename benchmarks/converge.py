@@ -1,8 +1,7 @@
 """Time to come within 1e-4 nats a row of the objective at which plain EM converges.
 
 Each of our solvers is first run to the end, to find the round that reaches the target, and is then
-timed for exactly that many rounds. A peer runs the same iteration as our EM, so it is charged its
-measured time a round for the rounds that our EM needed: running it that long would take hours.
+timed for exactly that many rounds.
 """
 
 import math
@@ -16,7 +15,6 @@ from benchmarks import peers, problems
 from benchmarks.harness import Timing, clock, isolated, print_header, print_row, time_calls
 
 MARGIN = 1e-4
-PEER_ROUNDS = 4
 EVERY_PROBLEM = problems.TO_CONVERGE | problems.HELD_OUT
 BLOCK_PROBLEMS = {
     "few hard, D=4 K=64": problems.few_hard_pairs,
@@ -77,14 +75,6 @@ def race_named(name, seeds, names):
     return race_seeds((EVERY_PROBLEM | BLOCK_PROBLEMS)[name], seeds, names)
 
 
-def peer_round_seconds(adapter, problem):
-    run = adapter(problem)
-    warm_up = None if adapter in peers.COMPILED else lambda: run(1)
-    timing = time_calls(lambda: run(PEER_ROUNDS), warm_up, budget_seconds=1)
-    # A peer that has broken down has not run the same iteration.
-    return timing.seconds / PEER_ROUNDS if np.isfinite(timing.value.means).all() else "not finite"
-
-
 def speed_ups(races, name):
     """EM's time over the solver's, for each seed; 0 where the solver missed the target."""
     return [outcome["EM"][0] / outcome[name][0] for outcome in races]
@@ -109,28 +99,16 @@ def _races(name, solvers, rng, options):
 
 
 def default_solver(rng, options):
-    solvers, ratios = ("default", *options.solvers), []
+    solvers = ("default", *options.solvers)
     print_header(
         f"Time to plain EM's limit: median speed-ups over {options.seeds} seeds",
         *("Problem", "EM rounds", "EM s", *(f"{name} / EM" for name in solvers)),
-        *("Fastest peer, ms a round", "default / peer", "Mean final objective less EM's"),
+        "Mean final objective less EM's",
     )
     for name in (name for name in EVERY_PROBLEM if any(p in name for p in options.problems)):
-        problem, races, cells = _races(name, solvers, rng, options)
-        times = {
-            peer: isolated(peer_round_seconds, adapter, problem, limit_seconds=options.limit)
-            for peer, adapter in peers.installed(options.peers).items()
-        }
-        per_round, peer = min((t, peer) for peer, t in times.items() if not isinstance(t, str))
-        ratios.append(statistics.median(per_round * r["EM"][1] / r["default"][0] for r in races))
+        _, races, cells = _races(name, solvers, rng, options)
         lead = statistics.mean(r["default"][2] - r["EM"][2] for r in races)
-        summaries = (_summary(races, solver) for solver in solvers)
-        print_row(
-            *cells, *summaries, f"{peer} {1e3 * per_round:.0f}", f"{ratios[-1]:.0f}", f"{lead:+.1e}"
-        )
-    if reached := [ratio for ratio in ratios if ratio]:
-        mean = statistics.geometric_mean(reached)
-        print(f"\nGeometric mean {mean:.0f} over {len(reached)} of {len(ratios)} problems.")
+        print_row(*cells, *(_summary(races, solver) for solver in solvers), f"{lead:+.1e}")
 
 
 def mixle_seconds(problem, target):

@@ -21,7 +21,8 @@ GRID = [
 
 
 def _cell(start, rows, truth, solver, **options):
-    bem.fit(start, rows, solver, **options | {"max_rounds": 1})  # compiles
+    if len(rows) < 10**7:  # past that, compiling is a small part
+        bem.fit(start, rows, solver, **options | {"max_rounds": 1})
     seconds, result = clock(lambda: bem.fit(start, rows, solver, **options))
     misplaced = np.abs(result.model.counts(len(rows)) - truth).sum() / 2
     return misplaced, f"{misplaced:,.0f}; {seconds:.2g}{'' if result.converged else '+'}"
@@ -32,13 +33,15 @@ def run(rng, options):
     names = ("Default", "WindowEM(500, 100)", "Maximum", "Default over the better")
     print_header("Sites in the wrong cell; seconds", "Sites", "Bins", "Depth", *names)
     for n_sites, sample, depths in GRID:
+        if not any(part in f"{n_sites:.0e}" for part in options.problems):
+            continue
         for depth in depths:
             tables, truth = sequencing.populations(rng, n_sites, sample, depth, VARIABLE)
             start, blank = sfs.Spectrum.uniform(truth.shape), np.zeros(n_sites, np.int8)
             solver, tol = sfs.plan(sfs.Sites(tables, blank, blank, blank, blank, ()))
             given = start, bem.prepare(start, tables), truth
             del tables
-            most = 100 if n_sites < 10**7 else 40
+            most = 100 if n_sites < 10**7 else 30
             errors, cells = zip(
                 _cell(*given, solver, tol=tol),
                 _cell(*given, bem.WindowEM(500, 100), max_rounds=most),

@@ -48,14 +48,21 @@ class Process(NamedTuple):
     printed: list[float]
 
 
-def process(script, x, *arguments, kept="off"):
+def process(script, x, *arguments, kept="off", limit_seconds=None):
+    """The finished process, or a string that says why there is none."""
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         np.save(file.name, x)
         command = [sys.executable, "-W", "ignore", "-c", START + script, file.name]
         variables = os.environ | {"BLOCKEM_JAX_CACHE": kept}
-        seconds, text = clock(
-            lambda: subprocess.check_output([*command, *map(str, arguments)], env=variables)
-        )
+        command += map(str, arguments)
+        try:
+            seconds, text = clock(
+                lambda: subprocess.check_output(command, env=variables, timeout=limit_seconds)
+            )
+        except subprocess.TimeoutExpired:
+            return "timed out"
+        except subprocess.CalledProcessError:
+            return "failed"
     return Process(seconds, list(map(float, text.split())))
 
 

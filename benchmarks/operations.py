@@ -11,7 +11,7 @@ from benchmarks.harness import isolated, print_header, print_row, time_calls
 from benchmarks.operation_peers import REPEATS, ROUNDS
 from benchmarks.problems import Parameters, Shape
 
-SIZES = {"small": Shape(700, 3, 4, True), "large": Shape(150_000, 6, 11, True)}
+SIZES = {"small": Shape(900, 4, 5, True), "large": Shape(120_000, 7, 9, True)}
 MODES = ("direct", "jit", "vmap")
 LANES, BINS = 3, (23, 17)
 
@@ -29,6 +29,8 @@ def setting(name, shape, seed, dtype):
     rng = np.random.default_rng(seed)
     if name == "spectrum":
         x = rng.random((shape.rows, sum(BINS))) ** 4
+    if name in STARTED:
+        x = STARTED[name][1](x)
     if name == "impute":
         x[rng.random(x.shape) < 0.1] = np.nan
     x = x.astype(dtype)
@@ -81,6 +83,14 @@ def _saved(b, s, x):
         return b.load(f"{folder}/model")
 
 
+# Models that start from `init`: the family, and the data made from the clusters.
+STARTED = {
+    "LowRankGaussian": (lambda b: b.LowRankGaussian.using(rank=2), np.asarray),
+    "StructuredGaussian, VEV": (lambda b: b.StructuredGaussian.using(structure="VEV"), np.asarray),
+    "NegativeBinomial": (lambda b: b.NegativeBinomial, lambda x: np.floor(np.exp(x / 2))),
+    "VonMisesFisher": (lambda b: b.VonMisesFisher, lambda x: x / np.sqrt(np.sum(x**2, 1))[:, None]),
+    "HiddenMarkov": (lambda b: b.HiddenMarkov.of(b.DiagonalGaussian), np.asarray),
+}
 # Each is a function of blockem_jax, the setting and the data.
 OPERATIONS = {
     "init": lambda b, s, x: b.init(b.Gaussian, x, s.size),
@@ -89,6 +99,7 @@ OPERATIONS = {
     "e_step, m_step": lambda b, s, x: b.m_step(s.model, b.e_step(s.model, x)[0], x),
     **dict.fromkeys(("EM, far apart", "EM, diagonal", "EM, diagonal, far apart"), _solver("EM")),
     **dict.fromkeys(families.RIVALS, _solver("EM")),
+    **dict.fromkeys(STARTED, _solver("EM")),
     "spectrum": _spectrum,
     "stream": lambda b, s, x: _rounds(b, s.model, b.Stream(lambda: np.array_split(x, 7))),
     **{name: _scoring(name) for name in ("log_prob", "posterior", "predict")},
@@ -121,6 +132,8 @@ def time_ours(name, shape, seed, dtype, modes, repeats=REPEATS):
     s.key, s.repeats = jax.random.key(seed), repeats
     is_gaussian = isinstance(s.start, Parameters)
     s.model = peers.to_mixture(s.start) if is_gaussian else families.to_mixture(name, s.start)
+    if name in STARTED:
+        s.model = bem.init(STARTED[name][0](bem), s.x, s.size)
     given = s.key if name == "sample" else s.x
 
     def direct(x):

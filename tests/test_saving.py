@@ -120,6 +120,21 @@ def test_version_1_checkpoints_lose_nothing_that_a_fit_still_keeps(path, name, m
     assert all(old.endswith(derived) if name == "BlockEM" else ".audit" in old for old in unused)
 
 
+@pytest.mark.slow
+def test_a_version_1_checkpoint_whose_rows_were_out_of_date_resumes(path):
+    """Release 0.1.0 wrote it after three rounds, and its own fit went on to -5.567406."""
+    rng, centres = np.random.default_rng(0), np.arange(16)[:, None] * np.array([[30.0, 0]])
+    centres[1] = 2, 0
+    x = np.float32(centres[rng.integers(16, size=20_000)] + rng.normal(size=(20_000, 2)))
+    means = np.float32([[1, 0.1], [1.1, -0.1], *centres[2:] + 0.5])
+    start = bem.Mixture(np.full(16, 1 / 16, "f4"), bem.DiagonalGaussian(means, np.ones_like(means)))
+    seen, checkpoint = [], from_version_1("stale", path)
+    options = {"max_rounds": 150, "tol": None, "checkpoint": checkpoint, "callback": seen.append}
+    result = bem.fit(start, x, bem.BlockEM(0.15), **options)
+    assert seen[0].number == 4
+    assert_close(result.objective, -5.567406, 1e-5)
+
+
 def test_a_converged_version_1_checkpoint_is_tested_again(path):
     """Its fit had `tol=1e-3`. The file knows too little of the data to be taken at its word."""
     checkpoint, seen = from_version_1("converged", path), []

@@ -127,7 +127,7 @@ def test_windows_are_planned_only_where_each_sees_every_cell_often():
 
     assert plan(25_000, 81, 21) == (bem.Auto(), bem.Change(4e-5))
     assert plan(10**7, 3) == (bem.Auto(), 1e-5)
-    assert plan(10**7, 21, 21) == (bem.WindowEM(500, 100), 1e-5)
+    assert plan(10**7, 21, 21) == (bem.WindowEM(500, 100), 1e-6)
     assert plan(10**5, 21) == (bem.WindowEM(50, 10), 1e-5)
 
 

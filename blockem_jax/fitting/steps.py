@@ -56,7 +56,10 @@ def m_step(
         if not isinstance(model, Mixture):
             raise TypeError(f"Only a Mixture has blocks to mask, not {type(model).__name__}.")
         if not all(map(are_separate, model.groups)):
-            raise ValueError("Tied components cannot be updated apart. Leave out the mask.")
+            raise ValueError(
+                "Tied or structured components, and those with covariates, share parameters, so "
+                "they cannot be updated apart. Leave out the mask."
+            )
         mask = jnp.asarray(mask)
         if mask.shape != model.weights.shape or mask.dtype != bool:
             raise ValueError(

@@ -23,7 +23,9 @@ _WINDOWS_IN_AN_EPOCH = 5
 # With fewer cells there is little noise to fit, and an early stop only leaves a bias.
 _FEWEST_CELLS = 10
 _FEWEST_BLOCK_SITES, _MOST_BLOCKS = 2000, 500
-_LEAST_NATS = 1.0  # for all the sites together
+# For all the sites together: the gain of an epoch, and the gain that windows may leave.
+_LEAST_NATS, _WINDOW_NATS = 1.0, 10.0
+_FINEST = 1e-7  # that float32 shows, for a site
 
 
 class Plan(NamedTuple):
@@ -57,5 +59,5 @@ def plan(sites: Sites | SiteStream) -> Plan:
     if math.prod(sites.shape) < _FEWEST_CELLS:
         return Plan(Auto(), TOL)
     if len(sites) >= _WINDOWS_IN_AN_EPOCH * _window_sites(sites):
-        return Plan(windows_for(sites), TOL)
+        return Plan(windows_for(sites), float(np.clip(_WINDOW_NATS / len(sites), _FINEST, TOL)))
     return Plan(Auto(), Change(_LEAST_NATS / len(sites)))
