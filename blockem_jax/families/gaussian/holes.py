@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from blockem_jax.families.gaussian.missing import Columns, OfExpectedRows
 from blockem_jax.families.gaussian.terms import Matrices, Values, cancellation_limit, score_error
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
-from blockem_jax.numerics import linalg
+from blockem_jax.numerics import hardware, linalg
 from blockem_jax.numerics.control import choose, lane_max
 from blockem_jax.numerics.elementary import HALF_LOG_TAU
 from blockem_jax.numerics.products import product
@@ -75,6 +75,11 @@ def _slots(cells: Columns, count: int) -> Slots:
     return (rank[None] == numbers[:, None, None]).astype(cells.dtype)
 
 
+def _summed(terms: Array, axis: int) -> Array:
+    """The newest JAX's CPU library is slow at a sum that is fused with its broadcast terms."""
+    return jnp.sum(jax.lax.optimization_barrier(terms) if hardware.on_cpu() else terms, axis=axis)
+
+
 class Conditioned(NamedTuple):
     """Each component, given the observed cells of each row."""
 
@@ -94,15 +99,15 @@ class Conditioned(NamedTuple):
         index = place[:, None] * (dim + size) + place[None]
         blocks = jnp.take(table.reshape(len(table), -1), index, axis=1, mode="clip")
         covariance, log_determinant = _invert(blocks)
-        pull = jnp.sum(product("kij,kjt->kit", precision, offsets)[:, None] * slots[None], axis=2)
-        shift = jnp.sum(covariance * pull[:, :, None], axis=1)
-        filled = offsets - jnp.sum(shift[:, :, None] * slots[None], axis=1)
+        pull = _summed(product("kij,kjt->kit", precision, offsets)[:, None] * slots[None], 2)
+        shift = _summed(covariance * pull[:, :, None], 1)
+        filled = offsets - _summed(shift[:, :, None] * slots[None], 1)
         return cls(filled, covariance, log_determinant)
 
     def hidden_scatter(self, slots: Slots, shares: Scores) -> Matrices:
         """The sum of the covariances of the holes, each in its own columns."""
         blocks = self.covariance * shares[:, None, None]
-        spread = jnp.sum(blocks[:, :, None] * slots[None, :, :, None], axis=1)
+        spread = _summed(blocks[:, :, None] * slots[None, :, :, None], 1)
         return product("kjst,ist->kji", spread, slots.swapaxes(0, 1))
 
 
@@ -167,7 +172,7 @@ class FastMissing(OfExpectedRows):
         def of_batch(cells: Columns, slots: Slots, _: None) -> Scores:
             given = self._conditioned(cells, slots)
             # The expected row minimises this distance, so its own rounding hardly shows.
-            distance = jnp.sum(product("kij,kjt->kit", self.whitener, given.offsets) ** 2, axis=1)
+            distance = _summed(product("kij,kjt->kit", self.whitener, given.offsets) ** 2, 1)
             seen = product("kd,dt->kt", by_column, (~jnp.isnan(cells)).astype(cells.dtype))
             return peak[:, None] + seen - (distance + given.log_determinant) / 2
 
