@@ -95,6 +95,7 @@ def test_no_block_starves(skip):
     assert max(np.diff(np.flatnonzero(np.r_[turns, True])).max() for turns in active.T) == skip + 1
 
 
+@pytest.mark.slow
 def test_audits_and_refreshes_keep_their_intervals():
     solver = bem.BlockEM(
         1 / 8,

@@ -139,6 +139,7 @@ def test_the_default_ends_at_a_fixed_point_of_full_em_with_few_full_passes():
     assert result.objective > bem.fit(start, x, bem.EM()).objective - 1e-5
 
 
+@pytest.mark.slow
 def test_a_fit_that_is_cut_short_has_an_exact_objective_and_resumes_bit_for_bit(tmp_path):
     start, x = lattice(N_ROWS)
     checkpoint = bem.Checkpoint(tmp_path / "fit")

@@ -117,6 +117,7 @@ def test_weights_warm_starts_and_warnings():
     assert_close(ours.covariances_, theirs.covariances_, 1e-8)
 
 
+@pytest.mark.slow
 def test_partial_fit_in_small_batches_nears_the_full_fit():
     x = np.random.default_rng(0).permutation(
         clusters(2 * np.c_[TRIANGLE, TRIANGLE], 3000, dtype=float)[0]

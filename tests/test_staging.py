@@ -50,6 +50,7 @@ def test_the_bits_depend_on_neither_bursts_nor_a_pause(problem, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_flat_covariance_is_repaired_as_in_the_compiled_loop():
     start, x = collinear()
     direct = bem.fit(start, x, bem.EM(), **ROUNDS)

@@ -92,10 +92,7 @@ def fitted(start, data, held_out, weights=None):
 jitted = jax.jit(fitted)
 
 
-@pytest.mark.parametrize(
-    "weighted",
-    [pytest.param(False, marks=pytest.mark.quick), True],
-)
+@pytest.mark.parametrize("weighted", [False, True])
 @settings(max_examples=5)
 @given(data=st.data())
 @pytest.mark.slow

@@ -89,7 +89,6 @@ def test_dealt_blocks_hold_every_row_once_and_break_up_periodic_files():
     assert all(0.3 < np.mean(values % 2) < 0.7 for values in held)
 
 
-@pytest.mark.quick
 @pytest.mark.slow
 def test_the_key_sets_the_shuffle():
     start, x = overlapping()

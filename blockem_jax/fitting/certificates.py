@@ -7,7 +7,7 @@ from jaxtyping import ArrayLike, PyTree
 
 from blockem_jax.data.rows import Rows
 from blockem_jax.fitting.stopping import Trend
-from blockem_jax.models.base import LatentModel, Scalar, count_parameters
+from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.solvers.base import Flag, Rules, State
 
@@ -25,6 +25,8 @@ class Concave(Protocol):
 
     def most_gain(self, statistics: PyTree) -> Scalar: ...
 
+    def n_weights(self) -> int: ...
+
 
 def bound_to_reach(
     model: LatentModel, rows: Rows, rules: Rules, tol: float | None, by_change: bool
@@ -34,7 +36,7 @@ def bound_to_reach(
         return None
     if tol is not None:
         return _PAUSE if by_change else tol
-    return _NATS_FOR_A_PARAMETER * count_parameters(model) / rows.total_rows
+    return _NATS_FOR_A_PARAMETER * model.engine.n_weights() / rows.total_rows
 
 
 def certified(trend: Trend, converged: Flag, state: State, limit: ArrayLike) -> tuple[Trend, Flag]:

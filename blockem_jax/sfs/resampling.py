@@ -88,6 +88,9 @@ class _Engine(Engine[Replicates]):
     def most_gain(self, statistics: Array) -> Scalar:
         return jnp.max(jax.vmap(most_gain)(self.model.spectra, statistics))
 
+    def n_weights(self) -> int:
+        return self.model._one.probabilities.size
+
 
 class _Schema(Schema[Replicates]):
     def read(self, data: object, name: str) -> PyTree:

@@ -179,6 +179,9 @@ class _Engine(Engine[Spectrum]):
     def most_gain(self, statistics: Cells) -> Scalar:
         return most_gain(self.model, statistics)
 
+    def n_weights(self) -> int:
+        return self.model.probabilities.size
+
 
 def most_gain(spectrum: Spectrum, statistics: Cells) -> Scalar:
     """In nats a site: the log of the most by which EM would multiply a cell (Lindsay, 1983)."""
