@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import blockem_jax as bem
+from benchmarks.problems import photo_patches
 from blockem_jax import Status, sfs
 from tests import support
 from tests.support import TRIANGLE, assert_close, failing_fit, mixture, overlapping
@@ -134,3 +135,13 @@ def test_block_rounds_with_a_prior_are_gated_on_the_log_posterior():
         support.objective(now.model, X) + 8 * np.log(now.model.weights).sum() / 400 for now in seen
     ]
     assert_close(result.history.objective, np.array(posteriors), 1e-5)
+
+
+@pytest.mark.slow
+def test_leaps_that_only_follow_rounding_end_the_fit():
+    """The sky's patches are narrow and far from the centre, so their statistics are rough."""
+    x = photo_patches(np.random.default_rng(0), side=4, count=3000)
+    result = bem.fit(bem.init(bem.Gaussian, x, 4), x, max_rounds=400)
+    assert result.status == Status.CONVERGED
+    later = support.textbook_em(result.model, x, 200)
+    assert support.objective(later, x) - support.objective(result.model, x) < 2e-5

@@ -20,7 +20,7 @@ from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Proof, Report, Rule
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
 _MOST_RECESSION = 0.9
-_CYCLES_TO_SEE_JITTER = 12
+_CYCLES_TO_SEE_JITTER, _LEAPS_TO_SEE_JITTER = 12, 48
 # A weight or probability that starts this far under the largest gains nothing visible for many
 # rounds, however wrong it is.
 _DORMANT = 1e-6
@@ -50,6 +50,13 @@ class Path(NamedTuple):
         return cls(origin, [jnp.zeros_like(leaf) for leaf in origin], jnp.int32(0))
 
 
+class Leaps(NamedTuple):
+    """The exact objective some leaps ago, and their number."""
+
+    objective: Scalar
+    taken: Int[Array, ""]
+
+
 class Trend(NamedTuple):
     """Recent gains. A cycle is a run of rounds that gives every block a turn."""
 
@@ -63,6 +70,7 @@ class Trend(NamedTuple):
     remaining: Scalar
     change: Scalar  # in the objective, over the last accepted round
     path: Path
+    leaps: Leaps
     dormant: list[Array]  # for each parameter, whether it is among those watched for waking
 
     @classmethod
@@ -79,6 +87,7 @@ class Trend(NamedTuple):
             remaining=zero + jnp.inf,
             change=zero + jnp.inf,
             path=path,
+            leaps=Leaps(state.objective, jnp.int32(0)),
             dormant=list(map(_next_to_zero, path.origin)),
         )
 
@@ -109,6 +118,19 @@ def _walk(
     aimless = jnp.array([jnp.all((now - then) ** 2 <= total) for now, then, total in parts])
     long_enough = path.cycles >= _CYCLES_TO_SEE_JITTER
     return choose(long_enough, Path.starting_at(model), path), long_enough & jnp.all(aimless)
+
+
+def _count(leaps: Leaps, state: State, report: Report, tol: Scalar) -> tuple[Leaps, Flag]:
+    """The leaps after a round, and whether many have gained nothing that the objective can show.
+
+    Leaps follow the rounding of the statistics as a random walk, which can pass for progress.
+    """
+    taken = leaps.taken + (jnp.asarray(report.proof) == Proof.OBJECTIVE).astype(jnp.int32)
+    is_due = state.exact & (taken >= _LEAPS_TO_SEE_JITTER)
+    digits = 2 * epsilon(tol) * jnp.abs(state.objective)
+    is_flat = state.objective - leaps.objective <= digits + jnp.minimum(tol, state.rounding / 64)
+    renewed = Leaps(state.objective, jnp.int32(0))
+    return choose(is_due, renewed, leaps._replace(taken=taken)), is_due & is_flat
 
 
 def _is_waking(dormant: list[Array], old: LatentModel, new: LatentModel, tol: Scalar) -> Flag:
@@ -151,8 +173,10 @@ def follow(
     stepped = new.model if report.em_target is None else report.em_target
     waking = seeks_maximum & _is_waking(trend.dormant, old.model, stepped, tol)
     quiet = (gain < tol) & ~waking
+    leaps, in_vain = _count(trend.leaps, new, report, tol)
     ongoing = trend._replace(
         path=path,
+        leaps=leaps,
         dormant=list(map(_still_dormant, trend.dormant, _parameters(new.model))),
         change=new.objective - old.objective,
         gain_per_move=gain_per_move,
@@ -182,5 +206,6 @@ def follow(
     # Gains that grow, however small, are those of a fit that is leaving a saddle.
     patient &= ~(seeks_maximum & visible & (gained > trend.last_cycle))
     # Parameters that only jitter are as near a fixed point as the dtype allows.
+    aimless |= in_vain
     at_fixed_point = ((gained == 0) | (aimless & (gain <= new.rounding))) & ~waking & (tol >= 0)
     return choose(ends, closed, ongoing), ends & (at_fixed_point | (patient & (remaining < tol)))
