@@ -8,7 +8,7 @@ import blockem_jax as bem
 from tests import support
 from tests.support import assert_close, clusters, mixture, slow
 
-DIM = 130
+DIM = 75
 
 
 def problem(apart, n_rows=2100):
@@ -34,3 +34,32 @@ def test_a_fit_has_its_gradient():
         return bem.fit(start, x + shift, bem.EM()).model.components.mean.mean()
 
     assert_close(jax.grad(total)(0.0), 1, 1e-3)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_round_is_its_slope():
+    start, x = problem(0.15)
+    direction = np.random.default_rng(1).normal(size=x.shape)
+
+    def ours(step):
+        fitted = bem.fit(start, x + step * direction, bem.EM(), max_rounds=1, tol=None).model
+        return fitted.components.covariance[0].trace()
+
+    def textbook(step):
+        moved = np.float64(x) + step * direction
+        return np.trace(support.maximiser(support.posterior(start, moved), moved)[2][0])
+
+    assert_close(jax.grad(ours)(0.0), (textbook(1e-5) - textbook(-1e-5)) / 2e-5, 1e-3)
+
+
+@pytest.mark.slow
+def test_lanes_with_unlike_amounts_of_work_each_get_their_own_round():
+    sharp, x = problem(1.0)
+    starts = [sharp, problem(0.01)[0]]
+    lanes = jax.vmap(lambda start: bem.fit(start, x, bem.EM(), max_rounds=1, tol=None).model)(
+        jax.tree.map(lambda *leaves: np.stack(leaves), *starts)
+    )
+    for number, start in enumerate(starts):
+        own = jax.tree.map(lambda leaf, number=number: leaf[number], lanes)
+        wanted = support.maximiser(support.posterior(start, x), x)
+        assert_close(support.parameters(own), wanted, 1e-4)

@@ -34,7 +34,8 @@ from blockem_jax.programs.staging import (
     rarely,
 )
 
-_MOST_PAIRED_COLUMNS = 128
+# With more, a CPU does better on the wide kernel, and an accelerator on the centred one.
+_MOST_PAIRED_CPU_COLUMNS, _MOST_PAIRED_COLUMNS = 72, 128
 _COPIES_IN_A_ROUND = 60
 _FEW_COMPONENTS = 8
 
@@ -165,9 +166,10 @@ class Gaussian(AbstractGaussian):
     def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> Kernel | None:
         if self.missing:
             return FastMissing.of(self.mean, self.covariance, log_weights)
+        if hardware.on_cpu() and self.dim > _MOST_PAIRED_CPU_COLUMNS:
+            return WideFull(**vars(self.kernel(log_weights)), centre=survey.centre)
         if self.dim > _MOST_PAIRED_COLUMNS:
-            parts = vars(self.kernel(log_weights))
-            return WideFull(**parts, centre=survey.centre) if hardware.on_cpu() else None
+            return None
         return FastFull.of(self.mean, self.covariance, log_weights, survey)
 
     def _column_floor(self, mean: ByColumn, survey: Survey) -> ByColumn:
