@@ -71,6 +71,9 @@ def four_devices():
 
 
 def short_lists():
+    from blockem_jax.models.mixture import listing
+    from blockem_jax.solvers import waves
+
     start, x = lattice(400_001)
     wanted = bem.fit(start, x)
     result = bem.fit(start, bem.prepare(start, x, mesh=MESH))
@@ -78,6 +81,9 @@ def short_lists():
     assert np.mean(result.history.objective_exact) < 0.5
     assert_close(result.objective, wanted.objective, 1e-5)
     assert_close(result.model, wanted.model, 1e-2)
+    listing.NEIGHBOURS, waves._NEIGHBOURHOODS_IN_A_MIXTURE = 48, 0
+    result = bem.fit(start, bem.prepare(start, x, mesh=MESH))
+    assert_close(result.objective, wanted.objective, 1e-5)
 
 
 def sequences():

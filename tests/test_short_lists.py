@@ -7,8 +7,7 @@ from scipy import stats
 from scipy.special import logsumexp, xlogy
 
 import blockem_jax as bem
-from blockem_jax.models.mixture import lists as listing
-from blockem_jax.models.mixture import sparse
+from blockem_jax.models.mixture import listing, sparse
 from blockem_jax.numerics.control import replace
 from blockem_jax.solvers import base, waves
 from tests import support
@@ -25,7 +24,7 @@ def _on_less_data(monkeypatch):
     monkeypatch.setattr(base, "_PIECEWISE_WORK", 0)
 
 
-def sparse_rounds(model, rows, n_rounds):
+def sparse_rounds(model, rows, n_rounds, from_neighbours=False):
     """The lists, and for each round: its model, bound, objective, and sparse and dense counts."""
 
     @jax.jit
@@ -37,9 +36,16 @@ def sparse_rounds(model, rows, n_rounds):
             dense = model.engine.expect(rows)
             facts = model, seen.objective(model, rows), dense.objective(model, rows)
             counts = seen.statistics.counts, dense.statistics.counts
+            if from_neighbours:
+                lists = listing.narrowed(after, rows, sparse.following(near, first, after, rows))
+                return (after, lists), (*facts, counts)
             return (after, sparse.following(lists, model, after, rows)), (*facts, counts)
 
-        lists = listing.make_lists(model, rows, listing.by_likeness(model, rows))
+        first, order = model, listing.by_likeness(model, rows)
+        near = listing.make_neighbourhoods(model, rows, order) if from_neighbours else None
+        lists = (
+            listing.narrowed(model, rows, near) if near else listing.make_lists(model, rows, order)
+        )
         return lists, jax.lax.scan(next_round, (model, lists), length=n_rounds + 1)[1]
 
     return jax.device_get(run(model, rows.bare()))
@@ -120,6 +126,41 @@ def test_the_bound_touches_the_objective_and_rises_under_it(name, monkeypatch):
     assert_close(counts[0][0], counts[1][0], 1e-3)
     assert np.all(np.diff(bounds) > 0)
     assert np.all(bounds[1:] < objectives[1:])
+
+
+@pytest.mark.parametrize("name", ["labels", support.slow("two stacks"), support.slow("holes")])
+def test_lists_renewed_from_neighbourhoods_raise_the_bound_too(name, monkeypatch):
+    for constant, value in {"_MOST_GROUPS": 1, "_GROUP": 2, "NEIGHBOURS": 5}.items():
+        monkeypatch.setattr(listing, constant, value)
+    model, x, labels = MODELS[name]()
+    _, (_, bounds, objectives, counts) = sparse_rounds(
+        model, bem.prepare(model, x, labels=labels), 4, from_neighbours=True
+    )
+    assert_close(bounds[0], objectives[0], 1e-5)
+    assert_close(counts[0][0], counts[1][0], 1e-3)
+    assert np.all(np.diff(bounds) > 0)
+    assert np.all(bounds[1:] < objectives[1:])
+
+
+@pytest.mark.slow
+def test_the_default_with_neighbourhoods_ends_at_a_fixed_point_and_resumes(monkeypatch, tmp_path):
+    monkeypatch.setattr(listing, "NEIGHBOURS", 48)
+    monkeypatch.setattr(waves, "_NEIGHBOURHOODS_IN_A_MIXTURE", 0)
+    monkeypatch.setattr(waves, "_WAVE_WORK", 10)
+    honest, calls = waves._narrowed, []
+    monkeypatch.setattr(waves, "_narrowed", lambda *given: calls.append(None) or honest(*given))
+    start, x = lattice(N_ROWS)
+    result = bem.fit(start, x)
+    assert result.status == bem.Status.CONVERGED
+    assert len(calls) > np.sum(result.history.objective_exact) + 2
+    assert np.diff(result.history.objective).min() > -1e-5
+    assert_close(result.objective, support.objective(result.model, x), 1e-6)
+    assert_close(result.model, support.textbook_em(result.model, x, 1), 1e-3)
+    checkpoint = bem.Checkpoint(tmp_path / "fit")
+    bem.fit(start, x, max_rounds=10, tol=None, checkpoint=checkpoint)
+    resumed = bem.fit(start, x, max_rounds=30, tol=None, checkpoint=checkpoint)
+    assert_close(resumed.model, bem.fit(start, x, max_rounds=30, tol=None).model, 0)
+    assert_close(jax.jit(bem.fit)(start, x).objective, result.objective, 1e-5)
 
 
 @pytest.mark.quick

@@ -2,6 +2,9 @@
 
 An exact round audits the wave before it, and makes the lists for the next. Only the step that
 follows it shows what full EM has left to gain, so only that step counts for the stop rule.
+
+Among thousands of components exact rounds are dear, so the lists are also renewed between them,
+from each tile's neighbourhood.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +16,14 @@ from blockem_jax.data.ordered import Order
 from blockem_jax.data.rows import Rows
 from blockem_jax.models.base import Scalar, count_parameters
 from blockem_jax.models.mixture import sparse
-from blockem_jax.models.mixture.lists import Lists, by_likeness, can_list, make_lists
+from blockem_jax.models.mixture.listing import (
+    NEIGHBOURS,
+    by_likeness,
+    make_lists,
+    make_neighbourhoods,
+    narrowed,
+)
+from blockem_jax.models.mixture.lists import Lists, can_list
 from blockem_jax.numerics import buckets
 from blockem_jax.numerics.control import choose, replace, when
 from blockem_jax.programs.calls import program, staged
@@ -41,6 +51,8 @@ _FIRST_GAP, _LONGEST_GAP = 6, 64
 # scores no more than this share of a full pass's pairs.
 _WAVE_WORK = 0.6
 _FIRST_WAIT = 16
+# Neighbourhoods pay once the mixture is this many times as large, and renew the lists this often.
+_NEIGHBOURHOODS_IN_A_MIXTURE, _RENEWAL_GAP = 8, 6
 _LISTINGS_FOR_AN_ORDER = 4
 # A wave has run its course once a step gains this share of its first.
 _SPENT = 1e-3
@@ -59,6 +71,7 @@ class Pace(NamedTuple):
 class Wave(NamedTuple):
     steps: Any  # the memory of `hurrying`
     lists: Lists
+    neighbourhoods: Lists | None  # as they were for the audit's model
     pace: Pace
     audit: Audit
     objective: Scalar  # of the state that the lists are for
@@ -75,6 +88,8 @@ def suits(model: Any, rows: Rows) -> bool:
 
 _by_likeness = staged(KERNELS)(by_likeness)
 _make_lists = staged(KERNELS)(make_lists)
+_make_neighbourhoods = staged(KERNELS)(make_neighbourhoods)
+_narrowed = staged(KERNELS)(narrowed)
 _following = program(sparse.following)
 
 
@@ -83,10 +98,21 @@ def _sparse_state(model: Any, rows: Rows, lists: Lists, exact: Any) -> State:
     return replace(state_from(model, sparse.sparse_pass(model, rows, lists), rows), exact=exact)
 
 
-def _listed_state(model: Any, rows: Rows, order: Order) -> tuple[State, Lists]:
-    lists = _make_lists(model, rows, order)
+class Listing(NamedTuple):
+    state: State
+    lists: Lists
+    neighbourhoods: Lists | None
+
+
+def _listed(model: Any, rows: Rows, order: Order) -> Listing:
+    if model.n_components < _NEIGHBOURHOODS_IN_A_MIXTURE * NEIGHBOURS:
+        neighbourhoods, lists = None, _make_lists(model, rows, order)
+    else:
+        neighbourhoods = _make_neighbourhoods(model, rows, order)
+        lists = _narrowed(model, rows, neighbourhoods)
     state = _sparse_state(model, rows, lists, np.True_)
-    return when(_are_rough(lists), lambda: exact_state(model, rows), state), lists
+    state = when(_are_rough(lists), lambda: exact_state(model, rows), state)
+    return Listing(state, lists, neighbourhoods)
 
 
 @program
@@ -95,62 +121,82 @@ def _are_rough(lists: Lists) -> Flag:
 
 
 def start(model: Any, rows: Rows, steps: Any) -> State:
-    state, lists = _listed_state(model, rows, _by_likeness(model, rows))
-    return replace(state, memory=_first_wave(state, lists, rows, steps))
+    listing = _listed(model, rows, _by_likeness(model, rows))
+    return replace(listing.state, memory=_first_wave(listing, rows, steps))
 
 
 @program
-def _first_wave(state: State, lists: Lists, rows: Rows, steps: Any) -> Wave:
+def _first_wave(listing: Listing, rows: Rows, steps: Any) -> Wave:
+    state, lists, neighbourhoods = listing
     pays = lists.pay(rows, _MOST_WORK)
     gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
     pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
-    return Wave(steps, lists, pace, Audit.of(state), state.objective)
+    return Wave(steps, lists, neighbourhoods, pace, Audit.of(state), state.objective)
 
 
 class Plan(NamedTuple):
     reorders: Flag
     relists: Flag
     is_sparse: Flag
+    renews: Flag  # whether a sparse round first takes new lists from the neighbourhoods
     is_dense: Flag
 
 
 def propose(state: State, rows: Rows) -> tuple[State, Report]:
-    wave, bare = state.memory, replace(state, memory=None)
-    step = hurrying.next_step(replace(state, memory=wave.steps), rows, _may_leap(wave.pace))
-    plan, model = _plan(wave.pace, wave.objective, state.objective, step.by_windows), step.model
+    wave, has_neighbours = state.memory, np.bool_(state.memory.neighbourhoods is not None)
+    may_leap = _may_leap(wave.pace, has_neighbours)
+    step = hurrying.next_step(replace(state, memory=wave.steps), rows, may_leap)
+    plan = _plan(wave.pace, wave.objective, state.objective, step.by_windows, has_neighbours)
+    model, after = step.model, Listing(replace(state, memory=None), wave.lists, wave.neighbourhoods)
     order = when(plan.reorders, lambda: _by_likeness(model, rows), wave.lists.order)
 
-    def sparsely() -> tuple[State, Lists]:
+    def renewed() -> Lists:
+        moved = _following(wave.neighbourhoods, wave.audit.model, model, rows)
+        return _narrowed(model, rows, moved)
+
+    def sparsely() -> Listing:
         lists = _following(wave.lists, state.model, model, rows)
-        return _sparse_state(model, rows, lists, np.False_), lists
+        lists = when(plan.renews, renewed, lists) if has_neighbours else lists
+        return Listing(_sparse_state(model, rows, lists, np.False_), lists, wave.neighbourhoods)
 
-    after = when(plan.relists, lambda: _listed_state(model, rows, order), (bare, wave.lists))
+    after = when(plan.relists, lambda: _listed(model, rows, order), after)
     after = when(plan.is_sparse, sparsely, after)
-    proposed = when(plan.is_dense, lambda: exact_state(model, rows), after[0])
-    return _account(state, step, plan, proposed, after[1], rows)
+    proposed = when(plan.is_dense, lambda: exact_state(model, rows), after.state)
+    return _account(state, step, plan, after._replace(state=proposed), rows)
+
+
+def _is_stale(pace: Pace, has_neighbours: Flag) -> Flag:
+    is_due = (pace.left % _RENEWAL_GAP == 0) & (pace.left < pace.gap)
+    return has_neighbours & pace.pays & is_due
 
 
 @program
-def _may_leap(pace: Pace) -> Flag:
+def _may_leap(pace: Pace, has_neighbours: Flag) -> Flag:
     """A leap that is refused would waste the pass that makes the lists."""
-    return pace.left > 0
+    return (pace.left > 0) & ~_is_stale(pace, has_neighbours)
 
 
 @program
-def _plan(pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag) -> Plan:
+def _plan(
+    pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag, has_neighbours: Flag
+) -> Plan:
     # A checkpoint that holds no lists resumes with those of its start.
     relists = (pace.left <= 0) | (pace.pays & (by_windows | (listed_for != objective)))
     is_due = pace.listings % _LISTINGS_FOR_AN_ORDER == 0
     return Plan(
-        relists & (is_due | ~pace.pays), relists, ~relists & pace.pays, ~relists & ~pace.pays
+        reorders=relists & (is_due | ~pace.pays),
+        relists=relists,
+        is_sparse=~relists & pace.pays,
+        renews=~relists & _is_stale(pace, has_neighbours),
+        is_dense=~relists & ~pace.pays,
     )
 
 
 @program
 def _account(
-    state: State, step: Step, plan: Plan, proposed: State, lists: Lists, rows: Rows
+    state: State, step: Step, plan: Plan, after: Listing, rows: Rows
 ) -> tuple[State, Report]:
-    wave, report = state.memory, step.report
+    wave, report, (proposed, lists, neighbourhoods) = state.memory, step.report, after
     gain = proposed.objective - state.objective
     # Falls count too, or the bound's rounding would add up to a gain.
     audit, failed = wave.audit.after(proposed, jnp.where(proposed.exact, 0, gain), state.rounding)
@@ -162,7 +208,7 @@ def _account(
         _SPENT * pace.first_gain, 16 * report.progress_rounding
     )
     pace = pace._replace(left=jnp.where(pace.pays & is_spent, 0, pace.left))
-    pace = choose(plan.relists, _renewed(pace, lists, rows), pace)
+    pace = choose(plan.relists, _next_pace(pace, lists, rows), pace)
 
     # Q certifies a step only if the lists are sound, and a bound that falls says that they are not.
     fell = (
@@ -176,11 +222,12 @@ def _account(
         completes_cycle=state.exact,
         veto=first_true([(failed, Verdict.AUDIT_FAILED), (fell, Verdict.OBJECTIVE_FELL)], 0),
     )
-    steps = hurrying.without_secant(step.memory, proposed.exact & ~state.exact)
-    return replace(proposed, memory=Wave(steps, lists, pace, audit, proposed.objective)), report
+    steps = hurrying.without_secant(step.memory, proposed.exact & ~state.exact | plan.renews)
+    wave = Wave(steps, lists, neighbourhoods, pace, audit, proposed.objective)
+    return replace(proposed, memory=wave), report
 
 
-def _renewed(pace: Pace, lists: Lists, rows: Rows) -> Pace:
+def _next_pace(pace: Pace, lists: Lists, rows: Rows) -> Pace:
     pays = lists.pay(rows, _MOST_WORK)
     longest = jnp.clip(_WAVE_WORK / lists.work, _FIRST_GAP, _LONGEST_GAP).astype(jnp.int32)
     gap = jnp.select(
@@ -203,5 +250,5 @@ def recover(state: State, refused: State) -> Wave:
 
 def finish(ending: Ending, last: State, rows: Rows) -> Ending:
     state, wave = ending.state, last.memory
-    state = when(~state.exact, lambda: _listed_state(state.model, rows, wave.lists.order)[0], state)
+    state = when(~state.exact, lambda: _listed(state.model, rows, wave.lists.order).state, state)
     return wave.audit.ending(ending._replace(state=state), last.rounding, rows)

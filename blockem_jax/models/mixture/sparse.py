@@ -16,7 +16,7 @@ from blockem_jax.families.kernel import Kernel, Scores
 from blockem_jax.families.stacks import all_features, is_possible
 from blockem_jax.models.base import Expectation
 from blockem_jax.models.mixture import passes
-from blockem_jax.models.mixture.lists import Listed, Lists, Tiles
+from blockem_jax.models.mixture.lists import Listed, Lists, Tiles, gatherable
 from blockem_jax.models.mixture.parameters import M, MixtureParameters
 from blockem_jax.models.mixture.update import Update
 from blockem_jax.numerics.control import lane_max, replace
@@ -106,9 +106,7 @@ def sparse_pass(
         def body(sofar: PyTree, tile: Tile) -> tuple[PyTree, None]:
             weights, listed = tile.beside
             features = jax.vmap(partial(all_features, kernels))(tile.values)
-            # Within `shard_map`, JAX 0.9 cannot gather from an array that is only closed over.
-            copies = jax.tree.map(jnp.copy, kernels)
-            stacks = list(map(_Stack, copies, features, listed, firsts))
+            stacks = list(map(_Stack, gatherable(kernels), features, listed, firsts))
             peak = jnp.full_like(weights, jnp.finfo(weights.dtype).min)
             total, masses = jnp.zeros_like(weights), []
             for stack in stacks:
