@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from sklearn.metrics import adjusted_rand_score
 
 import blockem_jax as bem
 from blockem_jax import Status
@@ -181,3 +182,14 @@ def test_ratings_give_a_healthy_result_for_every_k():
         support.assert_finite((result.model, result.objective))
     assert not results[0].spiked
     assert results[-1].spiked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("units", "flat_columns"), [([1e4, 1], 0), ([1, 1], 3)])
+def test_thousands_of_clusters_are_found_whatever_the_units(units, flat_columns):
+    """Only standard units suit the first, and only the columns as they are the second."""
+    centres = 12.0 * np.argwhere(np.ones((35, 35)))
+    x, truth = clusters(np.pad(centres, ((0, 0), (0, flat_columns))), 30_000)
+    x[:, :2] *= units
+    labels = bem.init(bem.DiagonalGaussian, x, len(centres)).predict(x)
+    assert adjusted_rand_score(truth, labels) > 0.9

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from blockem_jax.families.base import Family, Points
 from blockem_jax.families.survey import overall_moments
@@ -15,6 +16,7 @@ from blockem_jax.numerics.products import product
 # A column that a few centres explain this well is discrete, and has no residual to scale by.
 _DISCRETE = 1e-6
 _ROWS_FOR_A_BULK, _TAIL = 512, 0.02
+_PILOT_ROWS_PER_CENTRE = 4
 _MOST_SPHERED_COORDINATES = 64
 # Keeps sphering from blowing up directions in which the data is flat.
 _RIDGE = 1e-4
@@ -62,11 +64,26 @@ def column_scalings(
     return jnp.stack([deviation, deviation * jnp.where(residual > _DISCRETE, residual, 1), raw])
 
 
+def tightest(
+    scalings: Array, centred: Array, weights: Array, live: Array, key: PRNGKeyArray
+) -> Array:
+    """The scaling in which centres seeded on a few rows leave those the least room about them."""
+    points = centred[:, kmeans.evenly(weights, _PILOT_ROWS_PER_CENTRE * len(live))]
+    even = jnp.ones_like(points[0])
+
+    def log_volume(unit: Array) -> Array:
+        scaled = points / unit[:, None]
+        centres, _ = kmeans.seed(key, scaled, even, live, None)
+        misses = points - (centres[kmeans.nearest(centres, scaled, live)] * unit[None]).T
+        return jnp.sum(jnp.log(jnp.mean(misses**2, axis=1) / scalings[0] ** 2 + _DISCRETE))
+
+    return scalings[jnp.argmin(jax.lax.map(log_volume, scalings))]
+
+
 def without_tails(points: Points, weights: Array) -> Points:
     """Each coordinate, held within a few times the width of its bulk."""
-    spaced = (jnp.arange(_ROWS_FOR_A_BULK, dtype=weights.dtype) + 0.5) / _ROWS_FOR_A_BULK
     ends = jnp.array([_TAIL, 1 - _TAIL], points.dtype)
-    low, high = jnp.nanquantile(points[kmeans.draw(weights, spaced)], ends, axis=0)
+    low, high = jnp.nanquantile(points[kmeans.evenly(weights, _ROWS_FOR_A_BULK)], ends, axis=0)
     room = jnp.where(high > low, (high - low) / 2, jnp.inf)
     return jnp.clip(
         points,

@@ -39,6 +39,11 @@ def draw(weights: PerRow, positions: Float[Array, " draws"]) -> Int[Array, " dra
     return jnp.where(weights[index] > 0, index, jnp.argmax(weights).astype(jnp.int32))
 
 
+def evenly(weights: PerRow, count: int) -> Int[Array, " count"]:
+    """Rows at even steps along the cumulative weight."""
+    return draw(weights, (jnp.arange(count, dtype=weights.dtype) + 0.5) / count)
+
+
 def squared_distances(centres: Centres, points: Points) -> Float[Array, "centres rows"]:
     if len(points) <= _MOST_DIRECT_COLUMNS:
         return sum((centres[:, [j]] - points[j][None]) ** 2 for j in range(len(points)))  # type: ignore[return-value]
@@ -48,17 +53,24 @@ def squared_distances(centres: Centres, points: Points) -> Float[Array, "centres
 
 
 def nearest(centres: Centres, points: Points, live: Mask | None = None) -> Int[Array, " rows"]:
-    def of_some(points: Points) -> Array:
-        distances = squared_distances(centres, points)
-        return first_largest(
-            -(distances if live is None else jnp.where(live[:, None], distances, jnp.inf))
-        )
+    def distances(points: Points) -> Array:
+        found = squared_distances(centres, points)
+        return found if live is None else jnp.where(live[:, None], found, jnp.inf)
 
     if len(centres) <= MANY_CENTRES:
-        return of_some(points)
+        return first_largest(-distances(points))
     size, n_rows = max(1, _MOST_DISTANCES // len(centres)), points.shape[1]
     pieces = jnp.pad(points, ((0, 0), (0, -n_rows % size))).reshape(len(points), -1, size)
-    return jax.lax.map(of_some, pieces.swapaxes(0, 1)).ravel()[:n_rows]
+    found = jax.lax.map(lambda own: _about_least(distances(own)), pieces.swapaxes(0, 1))
+    return found.ravel()[:n_rows]
+
+
+def _about_least(distances: Float[Array, "centres rows"]) -> Int[Array, " rows"]:
+    """`argmin` in one reduction, with each centre's number in the last bits of its distance."""
+    limits, mask = np.finfo(np.float32), (1 << (len(distances) - 1).bit_length()) - 1
+    bits = jnp.clip(distances.astype(jnp.float32), limits.tiny, limits.max).view(jnp.int32)
+    tagged = bits & ~mask | jax.lax.broadcasted_iota(jnp.int32, distances.shape, 0)
+    return jnp.minimum(jnp.min(tagged.view(jnp.float32), 0).view(jnp.int32) & mask, len(bits) - 1)
 
 
 def seed(
@@ -133,8 +145,7 @@ def kmeans(
 ) -> Centres:
     """`anchors` holds the centres that are known, and NaN for the others."""
     if len(live) > MANY_CENTRES:
-        count = _SEEDING_ROWS_PER_CENTRE * len(live)
-        few = points[:, draw(weights, (jnp.arange(count, dtype=points.dtype) + 0.5) / count)]
+        few = points[:, evenly(weights, _SEEDING_ROWS_PER_CENTRE * len(live))]
         centres, _ = seed(key, few, jnp.ones_like(few[0]), live, anchors)
         return lloyd(centres, points, weights, anchors, live)
     seedings, costs = jax.lax.map(
@@ -146,9 +157,8 @@ def kmeans(
 
 def residual_deviation(points: Points, weights: PerRow, live: Mask) -> Float[Array, " dim"]:
     """How far each column's values lie from the centres of a k-means on that column alone."""
-    spaced = (jnp.arange(_ROWS_FOR_A_COLUMN, dtype=points.dtype) + 0.5) / _ROWS_FOR_A_COLUMN
-    points = points[:, draw(weights, spaced)]
-    even, live = jnp.ones_like(spaced), live[:_CENTRES_IN_A_COLUMN]
+    points = points[:, evenly(weights, _ROWS_FOR_A_COLUMN)]
+    even, live = jnp.ones_like(points[0]), live[:_CENTRES_IN_A_COLUMN]
 
     def of_column(column: Points) -> Array:
         def farthest(distance: PerRow, _: None) -> tuple[PerRow, Array]:

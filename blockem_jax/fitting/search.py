@@ -17,7 +17,7 @@ from blockem_jax.families.base import Points
 from blockem_jax.families.stacks import split
 from blockem_jax.families.survey import overall_moments
 from blockem_jax.fitting import kmeans
-from blockem_jax.fitting.frames import Frame, column_scalings, without_tails
+from blockem_jax.fitting.frames import Frame, column_scalings, tightest, without_tails
 from blockem_jax.models.base import count_parameters
 from blockem_jax.models.mixture.health import are_scarce
 from blockem_jax.models.mixture.model import Mixture
@@ -32,6 +32,8 @@ from blockem_jax.numerics.products import product
 _FEWEST_SAMPLE_ROWS, _AMPLE_SAMPLE_ROWS = 8192, 32768
 _FEWEST_ROWS_PER_COMPONENT, _SAMPLE_ROWS_PER_COMPONENT = 16, 64
 _TRIAL_ROUNDS = 3
+# A trial takes time in the square of the components. With more, a pilot chooses the one to run.
+_MOST_COMPONENTS_FOR_TRIALS = 1024
 # In nats a row. Trials this close have found one start, and rounding must not pick its labels.
 _TIE = 1e-4
 
@@ -96,6 +98,8 @@ def search(
         return cover(refine(model, sample, labels, np.ones(1, bool), pseudo_row=True)[0])
 
     scalings = column_scalings(centred, variance, weights, live, first.traits.shares_units)
+    if size > _MOST_COMPONENTS_FOR_TRIALS and method != "mixed" and len(scalings) > 1:
+        scalings = tightest(scalings, centred, weights, live, centre_key)[None]
 
     def trial(choice: tuple[Array, PRNGKeyArray]) -> tuple[Mixture, Array]:
         kind, key = choice
