@@ -23,17 +23,56 @@ from blockem_jax.families.builtin import (
     read_alike,
     worth_telling,
 )
-from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
-from blockem_jax.families.protocols import Floored, Rounded
+from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
+from blockem_jax.families.protocols import Floored, Rounded, Tiled
 from blockem_jax.families.survey import Survey, overall_moments
 from blockem_jax.numerics import hardware
-from blockem_jax.numerics.control import replace
+from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.elementary import epsilon, grown, log_gap, safe_divide
-from blockem_jax.numerics.products import product, sum_over_tile
+from blockem_jax.numerics.products import inner_products, linear_scores, sum_over_tile
+
+
+class _LaplaceKernel(Kernel):
+    """Its features are the columns, and whether each cell is there."""
+
+    location: ByColumn
+    scale: ByColumn
+    log_weights: PerComponent
+
+    @property
+    def width(self) -> tuple[int, int]:
+        dim = self.location.shape[-1]
+        return 2 * dim, 2 + dim
+
+    def features(self, values: Array) -> tuple[Array, Array]:
+        seen = ~jnp.isnan(values.T)
+        return jax.lax.optimization_barrier(
+            (jnp.where(seen, values.T, 0), seen.astype(values.dtype))
+        )
+
+    def _distances(self, columns: Array, seen: Array) -> Float[Array, "components dim tile"]:
+        return seen[None] * jnp.abs(columns[None] - self.location[..., None])
+
+    def scores(self, features: tuple[Array, Array]) -> Scores:
+        terms = self._distances(*features) * (1 / self.scale)[..., None]
+        peak = self.log_weights[:, None] - linear_scores(jnp.log(2 * self.scale), features[1])
+        return peak - jnp.sum(terms, axis=1)
+
+    def sums(self, features: tuple[Array, Array], responsibilities: Scores) -> PyTree:
+        distance = sum_over_tile(
+            lambda shares, *own: shares[:, None] * self._distances(*own),
+            responsibilities,
+            *features,
+        )
+        count = inner_products(responsibilities, features[1])
+        return jnp.sum(responsibilities, axis=1), (count, distance)
+
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, PyTree]:
+        return sums
 
 
 @saveable
-class Laplace(TableFamily, Floored, Rounded):
+class Laplace(TableFamily, Tiled, Floored, Rounded):
     """Independent columns with a `location` and a `scale`, each of shape (components, columns).
 
     `missing` and `columns` are as in `Family`.
@@ -65,14 +104,11 @@ class Laplace(TableFamily, Floored, Rounded):
             has_statistics=False, cost=10 * self.dim, by_column=True, heavy_tailed=True
         )
 
-    def sufficient(self, row: Array) -> tuple[Array, Array]:
-        """Whether each cell is there, and its distance from the current location."""
-        seen = ~jnp.isnan(row)
-        return seen, jnp.where(seen, jnp.abs(jnp.nan_to_num(row) - self.location), 0)
+    def kernel(self, log_weights: PerComponent) -> Kernel:
+        return _LaplaceKernel(self.location, self.scale, log_weights)
 
     def log_prob(self, row: Array) -> Float[Array, ""]:
-        seen, distance = self.sufficient(row)
-        return -jnp.sum(jnp.where(seen, jnp.log(2 * self.scale) + distance / self.scale, 0))
+        return take(self, None).scores(row[None])[0, 0]
 
     def _median(self, evidence: Evidence) -> ByColumn:
         """On a fine grid: each pass weighs a few stretches of it, and keeps the middle one."""
@@ -116,12 +152,14 @@ class Laplace(TableFamily, Floored, Rounded):
         """How much the total distance falls on moving to `location`."""
         low, high = (f(self.location, location)[..., None] for f in (jnp.minimum, jnp.maximum))
 
-        def fall(values: Array, shares: Scores) -> Array:
+        def fall(shares: Scores, columns: Array) -> Array:
             # Only the position between the two matters, so nothing large is subtracted.
-            between = jnp.clip(values.T[None], low, high)
-            return product("kt,kdt->kd", shares, jnp.nan_to_num((between - low) - (high - between)))
+            between = jnp.clip(columns[None], low, high)
+            nearer = (between - low) - (high - between)
+            return jnp.where(jnp.isnan(columns)[None], 0, shares[:, None] * nearer)
 
-        return jnp.sign(location - self.location) * evidence.fold(fall)
+        total = evidence.fold(lambda values, shares: sum_over_tile(fall, shares, values.T))
+        return jnp.sign(location - self.location) * total
 
     def _floor(self, survey: Survey) -> ByColumn:
         return jnp.maximum(jnp.sqrt(survey.variance_floor(self.location)), survey.grid.distance)
@@ -220,7 +258,8 @@ def _mass_up_to(
         edges = np.arange(n_bins, dtype=bins.dtype).reshape(1, 1, -1, 1)
         return jnp.sum(jnp.where(bins[:, :, None] <= edges, shares[:, None, None], 0), axis=-1)
     firsts = n_bins * np.arange(bins[..., 0].size, dtype=np.int32).reshape(*bins.shape[:2], 1)
-    cells = jnp.nan_to_num(bins).astype(jnp.int32) + firsts
+    cells = jnp.where(jnp.isnan(bins), 0, bins).astype(jnp.int32) + firsts
     mass = jnp.where(jnp.isnan(bins), 0, shares[:, None])
+    mass, cells = jax.lax.optimization_barrier((mass, cells))  # or flattening would not vectorise
     table = jax.ops.segment_sum(mass.ravel(), cells.ravel(), n_bins * firsts.size)
     return jnp.cumsum(table.reshape(*bins.shape[:2], n_bins), axis=-1)
