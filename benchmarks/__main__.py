@@ -59,6 +59,7 @@ def main():
         "--solvers", nargs="*", default=["Squarem"], help="raced beside the default"
     )
     parser.add_argument("--problems", nargs="*", default=[""], help="parts of their names")
+    parser.add_argument("--version", help="for lists: a clone of another version to race")
     parser.add_argument("--float64", action="store_true", help="for operations")
     parser.add_argument("--sizes", nargs="*", default=["small", "large"], help="for operations")
     parser.add_argument("--modes", nargs="*", default=["jit", "vmap"], help="for operations")

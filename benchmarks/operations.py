@@ -65,6 +65,14 @@ def _gradient(b, s, x):
     return jax.grad(lambda x: b.fit(s.model, x).model.weights[0])(x)
 
 
+def _sweep(**options):
+    def run(b, s, x):
+        sizes = range(1, s.size + 1)
+        return b.sweep(b.Gaussian, x, sizes, n_restarts=1, tol=1e-3, **options).best.objective
+
+    return run
+
+
 def _spectrum(b, s, x):
     from blockem_jax.sfs import Spectrum
 
@@ -111,13 +119,12 @@ OPERATIONS = {
         b.Gaussian, x, s.size, n_restarts=s.repeats, key=s.key, max_rounds=ROUNDS, tol=None
     ),
     "bootstrap": lambda b, s, x: b.bootstrap(s.model, x, s.repeats, max_rounds=ROUNDS),
-    "sweep": lambda b, s, x: (
-        b.sweep(b.Gaussian, x, range(1, s.size + 1), n_restarts=1, tol=1e-3).best.objective
-    ),
+    "sweep": _sweep(),
+    "sweep, no moves": _sweep(moves=0),
     "drop-in": _drop_in,
     "save, load": _saved,
 }
-ON_THE_HOST = ("stream", "sweep", "drop-in", "save, load")
+ON_THE_HOST = ("stream", "sweep", "sweep, no moves", "drop-in", "save, load")
 # Batches of batches take long to compile, and show nothing new.
 BATCHED_ALREADY = ("restarts", "bootstrap")
 
