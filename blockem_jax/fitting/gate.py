@@ -5,7 +5,7 @@ from jaxtyping import Array, Int
 
 from blockem_jax.numerics.control import all_finite
 from blockem_jax.numerics.elementary import epsilon
-from blockem_jax.solvers.base import Proof, Report, Rules, State
+from blockem_jax.solvers.base import Proof, Report, Rules, State, typical
 from blockem_jax.solvers.status import RUNNING, Status, Verdict, first_true, is_accepted
 
 
@@ -14,9 +14,9 @@ def judge(state: State, proposed: State, report: Report, rules: Rules) -> Int[Ar
     proof = jnp.asarray(report.proof)
     needs_q, ungated = proof == Proof.Q_AND_OBJECTIVE, proof == Proof.NOTHING
     slack = state.rounding + proposed.rounding + rules.accept_tolerance
-    # `rounding` is a safe bound. Refusing a mere leap costs little, so it gets a typical value.
+    # Refusing a mere leap costs little, so it gets less slack.
     slack = jnp.where(
-        proof == Proof.OBJECTIVE, slack / 64 + epsilon(slack) * jnp.abs(state.objective), slack
+        proof == Proof.OBJECTIVE, typical(slack) + epsilon(slack) * jnp.abs(state.objective), slack
     )
     q_finite = jnp.isfinite(report.q_gain)
     q_holds = report.q_gain >= -(report.progress_rounding + state.rounding + rules.accept_tolerance)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from blockem_jax.models.base import LatentModel, Scalar
 from blockem_jax.numerics.control import choose
 from blockem_jax.numerics.elementary import epsilon, safe_divide
-from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Proof, Report, Rules, State
+from blockem_jax.solvers.base import SHORTEST_HORIZON, Flag, Proof, Report, Rules, State, typical
 
 # Gains that do not shrink at all are taken to go on for this many rounds.
 _LONGEST_HORIZON = 1e4
@@ -128,7 +128,9 @@ def _count(leaps: Leaps, state: State, report: Report, tol: Scalar) -> tuple[Lea
     taken = leaps.taken + (jnp.asarray(report.proof) == Proof.OBJECTIVE).astype(jnp.int32)
     is_due = state.exact & (taken >= _LEAPS_TO_SEE_JITTER)
     digits = 2 * epsilon(tol) * jnp.abs(state.objective)
-    is_flat = state.objective - leaps.objective <= digits + jnp.minimum(tol, state.rounding / 64)
+    is_flat = state.objective - leaps.objective <= digits + jnp.minimum(
+        tol, typical(state.rounding)
+    )
     renewed = Leaps(state.objective, jnp.int32(0))
     return choose(is_due, renewed, leaps._replace(taken=taken)), is_due & is_flat
 

@@ -119,6 +119,11 @@ def join(*parts: Array) -> Array:
     return whole
 
 
+def sum_of_broadcast(terms: Array, axis: int) -> Array:
+    """The newest JAX's CPU library is slow at a sum that is fused with its broadcast terms."""
+    return jnp.sum(jax.lax.optimization_barrier(terms) if hardware.on_cpu() else terms, axis=axis)
+
+
 def sum_over_tile(
     term: Callable[..., Float[Array, "... tile"]], *inputs: Float[Array, "... tile"]
 ) -> Float[Array, "..."]:

@@ -46,6 +46,11 @@ class Proof(enum.IntEnum):
     NOTHING = 3
 
 
+def typical(rounding: Scalar) -> Scalar:
+    """A state's `rounding` is a safe bound, and the usual error far smaller."""
+    return rounding / 64
+
+
 class State(Record):
     """What a solver carries from one round to the next. Make one with `State.at`.
 

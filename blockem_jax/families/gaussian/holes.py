@@ -16,10 +16,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from blockem_jax.families.gaussian.missing import Columns, OfExpectedRows
 from blockem_jax.families.gaussian.terms import Matrices, Values, cancellation_limit, score_error
 from blockem_jax.families.kernel import ByColumn, PerComponent, Scores
-from blockem_jax.numerics import hardware, linalg
+from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import choose, lane_max
 from blockem_jax.numerics.elementary import HALF_LOG_TAU
-from blockem_jax.numerics.products import product
+from blockem_jax.numerics.products import product, sum_of_broadcast
 
 T = TypeVar("T")
 Offsets = Float[Array, "components dim tile"]
@@ -75,11 +75,6 @@ def _slots(cells: Columns, count: int) -> Slots:
     return (rank[None] == numbers[:, None, None]).astype(cells.dtype)
 
 
-def _summed(terms: Array, axis: int) -> Array:
-    """The newest JAX's CPU library is slow at a sum that is fused with its broadcast terms."""
-    return jnp.sum(jax.lax.optimization_barrier(terms) if hardware.on_cpu() else terms, axis=axis)
-
-
 class Conditioned(NamedTuple):
     """Each component, given the observed cells of each row."""
 
@@ -99,15 +94,17 @@ class Conditioned(NamedTuple):
         index = place[:, None] * (dim + size) + place[None]
         blocks = jnp.take(table.reshape(len(table), -1), index, axis=1, mode="clip")
         covariance, log_determinant = _invert(blocks)
-        pull = _summed(product("kij,kjt->kit", precision, offsets)[:, None] * slots[None], 2)
-        shift = _summed(covariance * pull[:, :, None], 1)
-        filled = offsets - _summed(shift[:, :, None] * slots[None], 1)
+        pull = sum_of_broadcast(
+            product("kij,kjt->kit", precision, offsets)[:, None] * slots[None], 2
+        )
+        shift = sum_of_broadcast(covariance * pull[:, :, None], 1)
+        filled = offsets - sum_of_broadcast(shift[:, :, None] * slots[None], 1)
         return cls(filled, covariance, log_determinant)
 
     def hidden_scatter(self, slots: Slots, shares: Scores) -> Matrices:
         """The sum of the covariances of the holes, each in its own columns."""
         blocks = self.covariance * shares[:, None, None]
-        spread = _summed(blocks[:, :, None] * slots[None, :, :, None], 1)
+        spread = sum_of_broadcast(blocks[:, :, None] * slots[None, :, :, None], 1)
         return product("kjst,ist->kji", spread, slots.swapaxes(0, 1))
 
 
@@ -172,7 +169,9 @@ class FastMissing(OfExpectedRows):
         def of_batch(cells: Columns, slots: Slots, _: None) -> Scores:
             given = self._conditioned(cells, slots)
             # The expected row minimises this distance, so its own rounding hardly shows.
-            distance = _summed(product("kij,kjt->kit", self.whitener, given.offsets) ** 2, 1)
+            distance = sum_of_broadcast(
+                product("kij,kjt->kit", self.whitener, given.offsets) ** 2, 1
+            )
             seen = product("kd,dt->kt", by_column, (~jnp.isnan(cells)).astype(cells.dtype))
             return peak[:, None] + seen - (distance + given.log_determinant) / 2
 

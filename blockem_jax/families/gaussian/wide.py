@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from blockem_jax.families.gaussian.centred import CentredFull
 from blockem_jax.families.gaussian.moments import Moments
@@ -31,7 +31,7 @@ _RUN = 32
 class _Sums(NamedTuple):
     """About each component's mean."""
 
-    count: PerComponent
+    weight: PerComponent
     first: ByColumn
     second: Matrices
 
@@ -73,11 +73,11 @@ class WideFull(CentredFull):
         peak = self.log_weights + log_peak(linalg.diagonal(self.whitener))
         return peak[:, None] - joined / 2
 
-    def sums(self, features: Values, responsibilities: Scores) -> _Sums:
+    def sums(self, features: Values, responsibilities: Scores) -> PyTree:
         return _sparse_sums(self.mean, features, responsibilities)
 
-    def statistics(self, sums: _Sums) -> tuple[PerComponent, Moments]:
-        moments = Moments.from_sums(sums.count, sums.first, linalg.symmetrise(sums.second))
+    def statistics(self, sums: PyTree) -> tuple[PerComponent, Moments]:
+        moments = Moments.from_sums(sums.weight, sums.first, linalg.symmetrise(sums.second))
         return moments.count, moments.guarded(moments.mean**2).shifted(self.mean)
 
     @property
@@ -106,7 +106,7 @@ def _running_count(flags: Bool[Array, "components tile"]) -> Int[Array, "compone
     """`cumsum`, of which a CPU does the short runs faster as a product."""
     size, n_rows = flags.shape
     runs = jnp.pad(flags, ((0, 0), (0, -n_rows % _RUN))).reshape(-1, _RUN).astype(jnp.float32)
-    within = product("rt,ut->ru", runs, np.tri(_RUN, dtype=np.float32)).reshape(size, -1, _RUN)
+    within = product("rt,ut->ru", runs, jnp.tri(_RUN, dtype=runs.dtype)).reshape(size, -1, _RUN)
     before = jnp.cumsum(within[..., -1], axis=1) - within[..., -1]
     return (within + before[..., None]).astype(jnp.int32).reshape(size, -1)[:, :n_rows]
 
