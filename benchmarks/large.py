@@ -84,10 +84,15 @@ def curve(start, x, solver, n_rounds, target=np.inf):
     return np.transpose(points)
 
 
+def compiled_curve(*arguments):
+    """Any round may be the first to need a program, so the whole fit runs twice."""
+    curve(*arguments)
+    return curve(*arguments)
+
+
 def _to_target(start, x, target):
     """The default's seconds and rounds. The seconds are infinite if it never gets there."""
-    curve(start, x, None, 12)  # compiles
-    seconds, reached = curve(start, x, None, 4 * SQUAREM_ROUNDS, target)
+    seconds, reached = compiled_curve(start, x, None, 4 * SQUAREM_ROUNDS, target)
     return seconds[-1] if reached[-1] >= target else np.inf, len(seconds)
 
 
@@ -95,8 +100,7 @@ def _race(x, size, full, seed):
     import blockem_jax as bem
 
     start = _start(x, size, full, seed)
-    curve(start, x, bem.Squarem(), 1)  # compiles
-    seconds, target = curve(start, x, bem.Squarem(), SQUAREM_ROUNDS)[:, -1]
+    seconds, target = compiled_curve(start, x, bem.Squarem(), SQUAREM_ROUNDS)[:, -1]
     return peers.from_mixture(start), target, seconds, *_to_target(start, x, target)
 
 
@@ -164,8 +168,7 @@ def many_components(rng, options):
     for size in (256, 4096):
         timing = time_calls(lambda size=size: jax.device_get(_start(x, size, True, seed)), most=1)
         start = timing.value
-        curve(start, x, None, 50)  # compiles
-        rounds = 1e3 * np.diff(curve(start, x, None, 50)[0])
+        rounds = 1e3 * np.diff(compiled_curve(start, x, None, 50)[0])
         print_row(
             size,
             f"{timing.seconds:.1f}",
