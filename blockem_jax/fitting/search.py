@@ -62,7 +62,8 @@ def search(
     sample = sample_of(rows, _sample_rows(template), sample_key)
     points = protocols.points(first, sample.values)
     weights = sample.dense_weights() * protocols.information(first, sample.values)
-    weights /= jnp.sum(weights)
+    # XLA would spend seconds on folding even weights into constants, and say so.
+    weights = jax.lax.optimization_barrier(weights / jnp.sum(weights))
     inliers = without_tails(points, weights) if first.traits.heavy_tailed else points
     centre, variance = overall_moments(inliers, weights, full=False)
     centred = jnp.nan_to_num(inliers - centre[None]).T
