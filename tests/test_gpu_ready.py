@@ -75,10 +75,10 @@ def predicates(jaxpr):
 @pytest.mark.parametrize(
     ("solver", "direct", "traced"),
     [
-        (bem.EM(), 0, 4),
-        slow(bem.Auto(), 2, 6),
-        slow(bem.BlockEM(), 5, 8),
-        slow(bem.WindowEM(32, 4), 0, 98),
+        (bem.EM(), 0, 3),
+        slow(bem.Auto(), 2, 5),
+        slow(bem.BlockEM(), 5, 7),
+        slow(bem.WindowEM(32, 4), 0, 65),
     ],
 )
 def test_a_round_waits_for_few_predicates(solver, direct, traced):
@@ -92,6 +92,20 @@ def test_a_round_waits_for_few_predicates(solver, direct, traced):
         return predicates(jax.make_jaxpr(one_round)(state, rows).jaxpr)
 
     assert (count(0), count(Branch.ALL)) == (direct, traced)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_its_one_branch_both_floors_and_fills_a_covariance():
+    x = np.random.default_rng(0).normal(size=(600, 3)) * [1, 0.01, 1]
+    x[:300, 2], x[300:, 0] = x[:300, 0], x[300:, 0] + 50
+    means = [[0, 0, 0], [50, 0, 0]]
+    start = bem.Mixture([0.5, 0.5], bem.Gaussian(means, [np.eye(3)] * 2, [0, 0.04, 0]))
+    fit = jax.jit(lambda x: bem.fit(start, x, bem.EM(), max_rounds=2, tol=None).model)
+    found = np.float64(fit(x).components.covariance)
+    np.testing.assert_allclose(found[:, 1, 1], 0.04, rtol=1e-2)
+    assert np.linalg.eigvalsh(found).min() > 0
+    np.testing.assert_allclose(found[1, ::2, ::2], np.cov(x[300:, ::2].T, ddof=0), atol=1e-3)
 
 
 @pytest.mark.usefixtures("_as_on_a_gpu")

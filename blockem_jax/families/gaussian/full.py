@@ -177,13 +177,18 @@ class Gaussian(AbstractGaussian):
         floor, minimum = self._resolution(mean, survey), self._minimum(survey)
         return floor if minimum is None else jnp.where(minimum > floor, -jnp.inf, floor)
 
-    def _respecting_minimum(self, covariance: Matrices, survey: Survey) -> Matrices:
+    def _is_below_minimum(self, covariance: Matrices, survey: Survey) -> Array | bool:
         if (minimum := self._minimum(survey)) is None:
-            return covariance
+            return False
         # Columns that have no minimum may be flat: that is mended later, and in another way.
         slack = 2 * floors.least_eigenvalue(covariance) * linalg.diagonal(covariance)
         least = linalg.diagonal_matrix(jnp.where(minimum > 0, minimum, -slack))
-        below = ~linalg.is_positive_definite(covariance - least) & jnp.any(minimum > 0, axis=1)
+        return ~linalg.is_positive_definite(covariance - least) & jnp.any(minimum > 0, axis=1)
+
+    def _respecting_minimum(self, covariance: Matrices, survey: Survey) -> Matrices:
+        if (minimum := self._minimum(survey)) is None:
+            return covariance
+        below = jnp.asarray(self._is_below_minimum(covariance, survey))
         # An accelerator waits for the host at each branch, so there it is left out until wanted.
         branch = when if hardware.on_cpu() else partial(rarely, Branch.FLAT)
         return branch(below, lambda: floors.raise_to(covariance, minimum), covariance)
@@ -198,11 +203,9 @@ class Gaussian(AbstractGaussian):
     def _maximise(self, target: Target, evidence: Evidence) -> Self:
         moments, old = target.moments, self.covariance
         floor = self._column_floor(moments.mean, evidence.survey)
-        covariance = floors.floor_columns(moments.covariance, floor, old)
-        covariance = self._respecting_minimum(covariance, evidence.survey)
-        grain = floors.grain(covariance, floor)
+        fitted = floors.floor_columns(moments.covariance, floor, old)
 
-        def filled() -> Matrices:
+        def filled(covariance: Matrices, grain: ByColumn) -> Matrices:
             full = floors.fill_flat(covariance, old, moments.pooled_variance, evidence.smooth)
             full = floors.raise_to(full, grain)
             if evidence.smooth:  # at a fixed point, rounding alone would decide the test below
@@ -212,7 +215,17 @@ class Gaussian(AbstractGaussian):
             # Filling is not an exact maximiser, so the old covariance stays if it is better.
             return choose(gain >= -epsilon(gain) * size, full, old)
 
-        covariance = rarely(Branch.FLAT, floors.is_flat(covariance, grain), filled, covariance)
+        def mended() -> Matrices:
+            own = self._respecting_minimum(fitted, evidence.survey)
+            grain = floors.grain(own, floor)
+            return rarely(Branch.FLAT, floors.is_flat(own, grain), partial(filled, own, grain), own)
+
+        if hardware.on_cpu():
+            return replace(self, mean=moments.mean, covariance=mended())
+        # One branch around both, so that an accelerator waits for the host only once.
+        is_thin = floors.is_flat(fitted, floors.grain(fitted, floor))
+        is_thin |= self._is_below_minimum(fitted, evidence.survey)
+        covariance = rarely(Branch.FLAT, is_thin, mended, fitted)
         return replace(self, mean=moments.mean, covariance=covariance)
 
     def whiten(self, change: Self, survey: Survey) -> tuple[ByColumn, Matrices]:
