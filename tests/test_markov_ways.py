@@ -36,6 +36,7 @@ WAYS = {
         bem.Sequences(PADDED, LENGTHS, padded=True)
     ),
     "windows": lambda: bem.fit(START, DATA, bem.WindowEM(6, 6)),
+    "named blocks": lambda: bem.fit(START, DATA, bem.WindowEM(window=4, blocks=np.arange(60) % 4)),
     "stream": lambda: bem.fit(bem.init(CHAIN, stream(), 3), stream()),
     "windows on a stream": lambda: bem.fit(START, stream(), bem.WindowEM(4, 4)),
     "restarts and moves": lambda: bem.fit_restarts(CHAIN, DATA, 3, n_restarts=3, moves=1),
@@ -48,6 +49,24 @@ def test_every_way_reaches_one_fit(way, wanted):
     assert result.status == bem.Status.CONVERGED
     assert_close(result.objective, wanted.objective, 1e-5)
     assert_close(len(X) * result.objective, as_peer(result.model).score(X, LENGTHS), 1e-6)
+
+
+def test_a_stream_of_equal_lengths_whose_blocks_are_full_to_the_last_step():
+    own = apart(np.float32(simulated([20] * 64)), [20] * 64)
+    result = bem.fit(START, bem.Stream(lambda: iter([own[:30], own[30:]])), bem.WindowEM(4, 4))
+    assert_close(result.objective, bem.fit(START, own).objective, 1e-5)
+
+
+def test_an_endless_stream_of_sequences_nears_their_fit(wanted):
+    rng = np.random.default_rng(1)
+
+    def chunks():
+        while True:
+            yield [DATA[n] for n in rng.integers(0, 60, 20)]
+
+    endless = bem.Stream(chunks, endless=True, epoch_rows=8192)
+    result = bem.fit(START, endless, bem.WindowEM(np.inf, 8), max_rounds=6, tol=None)
+    assert_close(result.model.transition, wanted.model.transition, 0.02)
 
 
 def test_a_checkpoint_resumes_bit_for_bit(wanted, tmp_path):
