@@ -90,7 +90,7 @@ class VonMisesFisher(TableFamily, Tiled, Floored, Rounded):
         return super().traits._replace(shares_units=True, careful_is_slow=self.dim > 16)
 
     def supports(self, values: Array) -> Array:
-        is_null = jnp.sum(values**2, axis=-1, keepdims=True) < jnp.finfo(values.dtype).tiny
+        is_null = jnp.sum(jnp.square(values), -1, keepdims=True) < jnp.finfo(values.dtype).tiny
         return can_be_squared(values) & ~is_null
 
     def faults(self) -> Faults:
