@@ -11,15 +11,18 @@ from tests.support import assert_close, clusters, mixture, slow
 DIM = 75
 
 
-def problem(apart, n_rows=2100):
+def problem(apart, n_rows=2100, dim=DIM):
     """Rows sorted by cluster, so that a tile can have far more than its share of one."""
-    centres = apart * np.random.default_rng(0).normal(size=(4, DIM))
+    centres = apart * np.random.default_rng(0).normal(size=(4, dim))
     return mixture(bem.Gaussian, centres), clusters(centres, n_rows)[0]
 
 
-@pytest.mark.parametrize("apart", [0.4, slow(0.05), slow(30.0), slow(3000.0)])
-def test_a_round_is_the_textbooks(apart):
-    start, x = problem(apart)
+@pytest.mark.parametrize(
+    ("apart", "dim"),
+    [(0.4, DIM), slow(0.05, DIM), slow(30.0, DIM), slow(3000.0, DIM), slow(0.4, 140)],
+)
+def test_a_round_is_the_textbooks(apart, dim):
+    start, x = problem(apart, dim=dim)
     result = bem.fit(start, x, bem.EM(), max_rounds=1, tol=None)
     wanted = support.maximiser(support.posterior(start, x), x)
     assert_close(support.parameters(result.model), wanted, 2e-5)

@@ -128,14 +128,14 @@ def as_matrix(values: object, name: str) -> AnyArray:
     return table
 
 
-def read_weights(sample_weight: Numbers | None, n_rows: int) -> AnyArray | None:
+def read_weights(sample_weight: Numbers | None, size: int, unit: str = "row") -> AnyArray | None:
     if sample_weight is None:
         return None
     weights = as_numbers(sample_weight, "sample_weight")
-    if weights.shape != (n_rows,):
+    if weights.shape != (size,):
         raise ValueError(
-            f"sample_weight has shape {weights.shape}, but the data has {n_rows} rows. "
-            "Give one weight for each row."
+            f"sample_weight has shape {weights.shape}, but the data has {size} {unit}s. "
+            f"Give one weight for each {unit}."
         )
     return weights
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from blockem_jax.data import tables
-from blockem_jax.data.arrays import Numbers, as_numbers
+from blockem_jax.data.arrays import as_numbers, read_weights
 from blockem_jax.data.columns import Column
 from blockem_jax.data.sources.base import Batch, count_rows
 from blockem_jax.data.streams import Chunk
@@ -111,7 +111,8 @@ def flattened(chunk: Chunk) -> Chunk:
     if not is_traced(lengths):
         refuse_empty(lengths := np.asarray(lengths))
     x, sequence, step, holds = (_from_padded if own.padded else _from_joined)(own.x, lengths)
-    weights = _step_weights(chunk.sample_weight, len(lengths), sequence)
+    if (weights := read_weights(chunk.sample_weight, len(lengths), "sequence")) is not None:
+        weights = (jnp.asarray(weights) if is_traced(sequence) else weights)[sequence]
     if own.padded or is_traced(holds):  # bad lengths then make the rows invalid
         xp = jnp if is_traced((holds, weights)) else np
         present = xp.where(holds, (step >= 0).astype(np.float32), np.nan)
@@ -157,18 +158,6 @@ def _from_padded(x: Any, lengths: Any) -> tuple[Any, Any, Any, Any]:
         return xp.where(real, leaf, leaf[:, :1]).reshape(-1, *leaf.shape[2:])
 
     return jax.tree.map(filled, x), sequence.ravel(), xp.where(is_real, step, -1).ravel(), holds
-
-
-def _step_weights(given: Numbers | None, n_sequences: int, sequence: Any) -> Any:
-    if given is None:
-        return None
-    weights = as_numbers(given, "sample_weight")
-    if weights.shape != (n_sequences,):
-        raise ValueError(
-            f"sample_weight has shape {weights.shape}. Give one weight for each of the "
-            f"{n_sequences} sequences."
-        )
-    return (jnp.asarray(weights) if is_traced(sequence) else weights)[sequence]
 
 
 def longest(batch: Batch) -> int:

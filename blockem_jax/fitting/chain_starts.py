@@ -19,7 +19,7 @@ from blockem_jax.data.writing import kind_of
 from blockem_jax.families import naming
 from blockem_jax.families.stacks import normalise
 from blockem_jax.fitting.moves.search import moved
-from blockem_jax.fitting.starts import FIRST_TURN, Starter, mixture_template, resident
+from blockem_jax.fitting.starts import FIRST_TURN, Starter, as_method, mixture_template, resident
 from blockem_jax.models.markov.engine import as_plain_rows
 from blockem_jax.models.markov.model import Chain, HiddenMarkov, occupancy
 from blockem_jax.models.mixture.form import Widened
@@ -82,7 +82,7 @@ class ChainStarter(NamedTuple):
         /,
         **options: Any,
     ) -> "ChainStarter":
-        method = options.pop("method", "kmeans")
+        method = as_method(options.pop("method", "kmeans"))
         options = {name: value for name, value in options.items() if value is not None}
         if refused := sorted({"responsibilities", "weight_prior"} & set(options)):
             raise TypeError(f"A HiddenMarkov takes no {refused[0]}.")

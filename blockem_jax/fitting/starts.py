@@ -40,6 +40,12 @@ from blockem_jax.solvers.base import Flag
 FIRST_TURN = np.int32(0)
 
 
+def as_method(method: str) -> str:
+    if method not in ("kmeans", "random"):
+        raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
+    return method
+
+
 class Starter(NamedTuple):
     """Checked data, and the kind of mixture to start on it."""
 
@@ -64,6 +70,7 @@ class Starter(NamedTuple):
         weight_prior: Dirichlet | None = None,
         **options: Any,
     ) -> "Starter":
+        method = as_method(method)
         if chunk.labels is not None and responsibilities is not None:
             raise ValueError("Give labels or responsibilities, not both.")
         options = {name: value for name, value in options.items() if value is not None}
@@ -78,8 +85,6 @@ class Starter(NamedTuple):
         cls, template: Mixture, rows: Rows, form: Form, method: str, responsibilities: Any = None
     ) -> "Starter":
         """For rows that have been read."""
-        if method not in ("kmeans", "random"):
-            raise ValueError(f"method must be 'kmeans' or 'random', not {method!r}.")
         if (n_rows := rows.source.n_given) < (size := template.n_components):
             raise ValueError(
                 f"x has {n_rows} rows, fewer than n_components, {size}. "

@@ -243,9 +243,9 @@ def _two_products(
     # The population with most bins goes into the products, which keeps the joint rest narrow.
     axis = int(np.argmax(cells.shape))
     # With the sites last, products and sums vectorise however few the bins are.
-    others = list(jax.lax.optimization_barrier([table.T for table in tables]))
-    widest, rest = others.pop(axis), others.pop(0)
-    for table in others:
+    turned = jax.lax.optimization_barrier([table.T for table in tables])
+    widest, (rest, *further) = turned[axis], turned[:axis] + turned[axis + 1 :]
+    for table in further:
         rest = jax.lax.optimization_barrier(rest[:, None] * table[None]).reshape(-1, len(weights))
     matrix = jnp.moveaxis(cells, axis, 0)
     chance = jnp.sum(linear_scores(matrix.reshape(len(matrix), -1).T, widest) * rest, axis=0)

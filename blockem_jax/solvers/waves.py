@@ -66,6 +66,7 @@ class Pace(NamedTuple):
     gap: Count
     listings: Count
     first_gain: Scalar  # of the step from the last exact state
+    has_neighbours: Flag  # from which to renew the lists in the meantime
 
 
 class Wave(NamedTuple):
@@ -126,7 +127,8 @@ def _first_wave(listing: Listing, rows: Rows, steps: Any) -> Wave:
     state, lists, neighbourhoods = listing
     pays = lists.pay(rows, _MOST_WORK)
     gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
-    pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
+    has_neighbours = jnp.array(neighbourhoods is not None)
+    pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective), has_neighbours)
     return Wave(steps, lists, neighbourhoods, pace, Audit.of(state), state.objective)
 
 
@@ -139,10 +141,9 @@ class Plan(NamedTuple):
 
 
 def propose(state: State, rows: Rows) -> tuple[State, Report]:
-    wave, has_neighbours = state.memory, np.bool_(state.memory.neighbourhoods is not None)
-    may_leap = _may_leap(wave.pace, has_neighbours)
-    step = hurrying.next_step(replace(state, memory=wave.steps), rows, may_leap)
-    plan = _plan(wave.pace, wave.objective, state.objective, step.by_windows, has_neighbours)
+    wave = state.memory
+    step = hurrying.next_step(replace(state, memory=wave.steps), rows, _may_leap(wave.pace))
+    plan = _plan(wave.pace, wave.objective, state.objective, step.by_windows)
     model, after = step.model, Listing(replace(state, memory=None), wave.lists, wave.neighbourhoods)
     order = when(plan.reorders, lambda: _by_likeness(model, rows), wave.lists.order)
 
@@ -152,7 +153,8 @@ def propose(state: State, rows: Rows) -> tuple[State, Report]:
 
     def sparsely() -> Listing:
         lists = _following(wave.lists, state.model, model, rows)
-        lists = when(plan.renews, renewed, lists) if has_neighbours else lists
+        if wave.neighbourhoods is not None:
+            lists = when(plan.renews, renewed, lists)
         return Listing(_sparse_state(model, rows, lists, np.False_), lists, wave.neighbourhoods)
 
     after = when(plan.relists, lambda: _listed(model, rows, order), after)
@@ -161,21 +163,19 @@ def propose(state: State, rows: Rows) -> tuple[State, Report]:
     return _account(state, step, plan, after._replace(state=proposed), rows)
 
 
-def _is_stale(pace: Pace, has_neighbours: Flag) -> Flag:
+def _is_stale(pace: Pace) -> Flag:
     is_due = (pace.left % _RENEWAL_GAP == 0) & (pace.left < pace.gap)
-    return has_neighbours & pace.pays & is_due
+    return pace.has_neighbours & pace.pays & is_due
 
 
 @program
-def _may_leap(pace: Pace, has_neighbours: Flag) -> Flag:
+def _may_leap(pace: Pace) -> Flag:
     """A leap that is refused would waste the pass that makes the lists."""
-    return (pace.left > 0) & ~_is_stale(pace, has_neighbours)
+    return (pace.left > 0) & ~_is_stale(pace)
 
 
 @program
-def _plan(
-    pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag, has_neighbours: Flag
-) -> Plan:
+def _plan(pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag) -> Plan:
     # A checkpoint that holds no lists resumes with those of its start.
     relists = (pace.left <= 0) | (pace.pays & (by_windows | (listed_for != objective)))
     is_due = pace.listings % _LISTINGS_FOR_AN_ORDER == 0
@@ -183,7 +183,7 @@ def _plan(
         reorders=relists & (is_due | ~pace.pays),
         relists=relists,
         is_sparse=~relists & pace.pays,
-        renews=~relists & _is_stale(pace, has_neighbours),
+        renews=~relists & _is_stale(pace),
         is_dense=~relists & ~pace.pays,
     )
 
