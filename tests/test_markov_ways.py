@@ -62,11 +62,11 @@ def test_an_endless_stream_of_sequences_nears_their_fit(wanted):
 
     def chunks():
         while True:
-            yield [DATA[n] for n in rng.integers(0, 60, 20)]
+            yield [DATA[n] for n in rng.integers(0, 60, 100)]
 
-    endless = bem.Stream(chunks, endless=True, epoch_rows=8192)
+    endless = bem.Stream(chunks, endless=True, epoch_rows=2**17)
     result = bem.fit(START, endless, bem.WindowEM(np.inf, 8), max_rounds=6, tol=None)
-    assert_close(result.model.transition, wanted.model.transition, 0.02)
+    assert_close(result.model.transition, wanted.model.transition, 0.015)  # 4 standard errors
 
 
 def test_a_checkpoint_resumes_bit_for_bit(wanted, tmp_path):
