@@ -27,7 +27,7 @@ def wanted():
 
 
 def stream(**options):
-    return bem.Stream(lambda: (DATA[n : n + 7] for n in range(0, 60, 7)), **options)
+    return bem.Stream(lambda: (DATA[n : n + 7] for n in range(0, 70, 7)), **options)  # one is empty
 
 
 WAYS = {

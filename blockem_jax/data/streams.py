@@ -84,7 +84,9 @@ class Stream:
     def chunks(self, shuffled: bool = False) -> Iterator[Chunk]:
         """One epoch: `shuffled` if that is asked for, and the stream allows it."""
         for chunk in self.make_iterator():
-            yield chunk if isinstance(chunk, Chunk) else Chunk(chunk)
+            chunk = chunk if isinstance(chunk, Chunk) else Chunk(chunk)
+            if not isinstance(chunk.data, list) or chunk.data:  # a filter may leave no sequences
+                yield chunk
 
     def filled_data(self) -> Iterator[Any]:
         """The data of each chunk that has rows."""
