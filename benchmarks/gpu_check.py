@@ -10,6 +10,7 @@ import argparse
 import importlib.util
 import multiprocessing
 import os
+import tempfile
 import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need the card too
@@ -22,6 +23,7 @@ from benchmarks.harness import Timing, isolated, print_header, print_row, time_c
 from benchmarks.problems import Shape
 from benchmarks.rounds import AGREEMENT, ROUNDS, time_rounds
 from blockem_jax.numerics import products
+from blockem_jax.programs.folder import VARIABLE
 
 SHAPES = [
     Shape(1_000_000, 128, 1024, False),
@@ -35,20 +37,29 @@ SMALL_CHECKS = ["diagonal round, fast", "Laplace"]
 REPEATED = ["round on tensor cores", "full round, fast", "BlockEM", "Laplace", "wide product"]
 
 
+def _answers(names, folder, n_processes):
+    """Each check's error and arrays, from new processes that keep their programs in `folder`."""
+    os.environ[VARIABLE] = folder
+    pool = multiprocessing.get_context("spawn").Pool(n_processes)
+    answers = pool.imap(gpu_accuracy.run, names)
+    pool.close()
+    return zip(names, answers, strict=True)
+
+
 def accuracy(small):
     """Nothing here is timed, so the checks compile side by side."""
     names = SMALL_CHECKS if small else list(gpu_accuracy.checks())
-    again = [name for name in names if name in REPEATED]
-    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), 12)) as pool:
-        answers, first = pool.imap(gpu_accuracy.run, names + again), {}
-        for name in names:
-            error, first[name] = next(answers)
+    again, first = [name for name in names if name in REPEATED], {}
+    with tempfile.TemporaryDirectory() as folder:
+        anew = _answers(again, "off", len(again))
+        for name, (error, first[name]) in _answers(names, folder, min(os.cpu_count(), 12)):
             verdict = "ok" if error < gpu_accuracy.MOST_ERROR else "FAILED"
             yield "accuracy", "", name, f"{error:.0e}", verdict
-        for name, (_, arrays) in zip(again, answers, strict=True):
-            yield "same bits", "", name, "", "ok" if arrays == first[name] else "FAILED"
-        pool.close()
-        pool.join()
+        kept = _answers(again, folder, len(again))
+        for how, answers in (("compiled anew", anew), ("kept programs", kept)):
+            for name, (_, arrays) in answers:
+                yield "same bits", "", name, how, "ok" if arrays == first[name] else "FAILED"
+    os.environ[VARIABLE] = "off"
 
 
 def _milliseconds(problem):

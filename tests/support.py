@@ -15,6 +15,7 @@ import blockem_jax as bem
 
 KEY = jax.random.key(0)
 FAMILIES = (bem.Gaussian, bem.DiagonalGaussian, bem.SphericalGaussian)
+cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only CPUs take this path")
 every_family = pytest.mark.parametrize("family", FAMILIES)
 scale_free_families = pytest.mark.parametrize("family", FAMILIES[:2])
 

@@ -11,6 +11,8 @@ from blockem_jax.models.mixture import sparse
 from tests import support
 from tests.support import assert_close, lattice, mixture
 
+pytestmark = support.cpu_only
+
 N_ROWS, N_ROUNDS = 20_000, 25
 
 

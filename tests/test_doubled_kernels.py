@@ -10,6 +10,8 @@ from blockem_jax.models.mixture import passes
 from tests import support
 from tests.support import assert_close, clusters, mixture
 
+pytestmark = support.cpu_only
+
 CENTRES = [[-3000.0, 0.0], [-2998.0, 1.0], [3000.0, 900.0]]
 
 

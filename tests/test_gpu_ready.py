@@ -9,7 +9,8 @@ import pytest
 import blockem_jax as bem
 from blockem_jax import sfs
 from blockem_jax.data.tiles import Layout
-from blockem_jax.numerics import hardware
+from blockem_jax.numerics import hardware, products
+from blockem_jax.programs import calls
 from blockem_jax.programs.staging import Branch, with_only
 from tests.saved_models import every_part
 from tests.support import KEY, finish, launch, mixture, slow
@@ -23,8 +24,8 @@ def _as_on_a_gpu(monkeypatch):
     jax.clear_caches()
 
 
-def table(*shape):
-    return jax.ShapeDtypeStruct((1_000_000, *shape), np.float32)
+def table(*shape, n_rows=5_000_000):
+    return jax.ShapeDtypeStruct((n_rows, *shape), np.float32)
 
 
 def fits():
@@ -111,7 +112,7 @@ def test_its_one_branch_both_floors_and_fills_a_covariance():
 @pytest.mark.usefixtures("_as_on_a_gpu")
 def test_tiles_are_few_and_large():
     model = mixture(bem.DiagonalGaussian, np.zeros((1024, 128)))
-    rows = jax.eval_shape(bem.prepare, model, table(128))
+    rows = jax.eval_shape(bem.prepare, model, table(128, n_rows=1_000_000))
     runs, per_run, size = Layout.of(len(rows), (257 + 2 * 1024) * rows.dtype.itemsize)
     assert runs * per_run <= 10
     assert size >= 100_000
@@ -120,5 +121,30 @@ def test_tiles_are_few_and_large():
 @pytest.mark.slow
 def test_the_gpu_check_runs_in_its_small_mode():
     table = finish(launch("benchmarks.gpu_check", "--small"))
-    assert table.count("| ok |") == 3
+    assert table.count("| ok |") == 4
     assert all(stage in table for stage in ("same bits", "floor", "times ours"))
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("multiply", [products.linear_scores, products.inner_products])
+def test_products_of_bfloat16_parts_and_their_gradients_keep_float32s_digits(multiply, monkeypatch):
+    monkeypatch.setattr(hardware, "has_tensor_cores", lambda: True)
+    rng, is_inner = np.random.default_rng(0), multiply is products.inner_products
+    a, b = (
+        np.float32(rng.lognormal(size=shape) * 10.0 ** rng.integers(-9, 9, (shape[0], 1)))
+        for shape in ((97, 2051 if is_inner else 101), (101, 2051))
+    )
+    a *= rng.random(a.shape) < 4 / a.shape[1]  # short sums, whose own rounding hides nothing
+    right = np.float64(b.T if is_inner else b)
+    assert "bf16" in str(jax.make_jaxpr(multiply)(a, b))
+    found, pull = jax.jit(lambda a: jax.vjp(lambda a: multiply(a, b), a))(a)
+    # Tensor cores round each addition down, where a CPU rounds it to the nearest.
+    rtol = 4e-7 if jax.default_backend() == "cpu" else 8e-7
+    np.testing.assert_allclose(found, a @ right, rtol=rtol)
+    weights = np.float32(rng.random(found.shape))
+    np.testing.assert_allclose(pull(weights)[0], weights @ right.T, rtol=3e-6)
+
+
+@pytest.mark.quick
+def test_this_jax_knows_the_options_for_gpus():
+    assert jax.jit(lambda x: x + 1, compiler_options=calls._GPU_OPTIONS)(1) == 2

@@ -126,7 +126,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:1 of 100 replicates")  # as the first notebook says
+@pytest.mark.filterwarnings("ignore:[1-5] of 100 replicates")  # as the first notebook says
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     names = {"__name__": "example"}

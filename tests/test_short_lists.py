@@ -14,6 +14,8 @@ from tests import support
 from tests.family_cases import CASES
 from tests.support import assert_close, compilations, lattice, mixture
 
+pytestmark = support.cpu_only
+
 N_ROWS = 20_000
 
 

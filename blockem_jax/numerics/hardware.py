@@ -25,8 +25,8 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def has_tensor_float() -> bool:
-    """Whether the default device multiplies in TF32, as NVIDIA's have since capability 8."""
+def has_tensor_cores() -> bool:
+    """Whether the default device multiplies bfloat16, as NVIDIA's have since capability 8."""
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
     return major.isdigit() and int(major) >= 8
 

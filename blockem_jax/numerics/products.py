@@ -1,6 +1,5 @@
 """Products and sums over a tile, at full precision and in the form that each platform runs best."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -8,16 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from blockem_jax.numerics import hardware
+from blockem_jax.numerics import cpu_products, hardware, tensor_cores
 
 PRECISION = jax.lax.Precision.HIGHEST
 _CPU_SLICES = 8
 _SHORTEST_RUN, _LONGEST_RUN = 16, 64
-# XLA runs a matrix product with fewer results than this as a plain loop.
-_FEWEST_CPU_PRODUCTS = 15
-# With a narrower operand a product waits for memory, and tensor cores only add to the traffic.
-_FEWEST_TENSOR_CORE_ROWS = 96
-_THREE_PASSES = jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3
 
 
 def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -29,71 +23,42 @@ def linear_scores(
     natural: Float[Array, "m n"], features: Float[Array, "n tile"]
 ) -> Float[Array, "m tile"]:
     """natural @ features."""
-    if not _suits_tensor_cores(natural.shape, natural.dtype):
-        return product("mn,nt->mt", natural, features)
-    return _on_tensor_cores("mn,nt->mt", natural, features)
+    if tensor_cores.suit(natural.shape, natural.dtype):
+        return _in_parts(tensor_cores.matmul, "mn,nt->mt")(natural, features)
+    return product("mn,nt->mt", natural, features)
 
 
 def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
-    """a @ b.T. On a CPU the taller operand goes first, since its libraries repack the second."""
-    if not hardware.on_cpu():
-        return _chunk_by_chunk(a, b)
-    if len(a) * len(b) < _FEWEST_CPU_PRODUCTS:
-        return jnp.stack([product("mt,t->m", a, row) for row in b], axis=1)
-    if len(a) < len(b):
-        return _swapped(a, b)
-    return jax.lax.dot_general(a, b, (((1,), (1,)), ((), ())), PRECISION)
-
-
-def _second_first(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
-    return jax.lax.optimization_barrier(inner_products(b, a)).T
-
-
-def _swapped_in_lanes(size: int, batched: list[bool], a: Array, b: Array) -> tuple[Array, bool]:
-    """Lanes that share `b` make one tall `a`, which XLA would copy if it went second."""
-    if batched[1]:
-        return jax.vmap(_second_first, (0 if batched[0] else None, 0))(a, b), True
-    return inner_products(a.reshape(-1, a.shape[2]), b).reshape(size, -1, len(b)), True
-
-
-_swapped_by_lanes = jax.custom_batching.custom_vmap(_second_first)
-_swapped_by_lanes.def_vmap(_swapped_in_lanes)
-# JAX cannot run a function with its own `vmap` rule backwards, so the derivative goes without.
-_swapped = jax.custom_jvp(_swapped_by_lanes)
-_swapped.defjvps(
-    lambda change, _, a, b: _second_first(change, b),
-    lambda change, _, a, b: _second_first(a, change),
-)
+    """a @ b.T."""
+    if hardware.on_cpu():
+        return cpu_products.inner_products(a, b)
+    if tensor_cores.suit((len(a), len(b)), a.dtype):
+        return _in_parts(tensor_cores.inner_products, "mt,nt->mn")(a, b)
+    return _chunk_by_chunk(a, b)
 
 
 def _chunk_by_chunk(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
     """One long product would keep few of a GPU's cores busy, and its running sums would stall."""
-    multiply = _on_tensor_cores if _suits_tensor_cores((len(a), len(b)), a.dtype) else product
     chunk = hardware.row_multiple()
     n_chunks, left_over = divmod(a.shape[1], chunk)
     if n_chunks < 2:
-        return multiply("mt,nt->mn", a, b)
+        return product("mt,nt->mn", a, b)
     whole = n_chunks * chunk
     chunks = (side[:, :whole].reshape(len(side), n_chunks, chunk) for side in (a, b))
-    total = jnp.sum(multiply("mct,nct->cmn", *chunks), axis=0)
+    total = jnp.sum(product("mct,nct->cmn", *chunks), axis=0)
     if left_over:
         total += product("mt,nt->mn", a[:, whole:], b[:, whole:])
     return total
 
 
-def _suits_tensor_cores(sizes: tuple[int, ...], dtype: jnp.dtype) -> bool:
-    is_large = min(sizes) >= _FEWEST_TENSOR_CORE_ROWS
-    return is_large and dtype == jnp.float32 and hardware.has_tensor_float()
-
-
-def _on_tensor_cores(subscripts: str, a: Array, b: Array) -> Array:
-    """Three products of 11-bit parts, which together are as accurate as one in float32."""
-    return jax.lax.platform_dependent(
-        a,
-        b,
-        cuda=functools.partial(jnp.einsum, subscripts, precision=_THREE_PASSES),
-        default=functools.partial(product, subscripts),
+def _in_parts(split: Callable[[Array, Array], Array], subscripts: str) -> Callable[..., Array]:
+    """With the plain product's derivative, since that of bfloat16 parts would have three digits."""
+    function = jax.custom_jvp(split)
+    function.defjvps(
+        lambda change, _, a, b: product(subscripts, change, b),
+        lambda change, _, a, b: product(subscripts, a, change),
     )
+    return function
 
 
 def add_rows(weights: Float[Array, " tile"], table: Float[Array, "tile n"]) -> Float[Array, " n"]:

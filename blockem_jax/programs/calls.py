@@ -30,6 +30,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _MOST_TINY_ROWS, _MOST_TINY_NUMBERS, _MOST_SMALL_NUMBERS = 2**9, 2**13, 2**16
 # Every five lines take about one memory map, of which Linux allows a process 65,530.
 _MOST_HELD_LINES = 100_000
+# XLA would choose among kernels by timing them, and two processes would then round differently.
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Call(NamedTuple):
@@ -135,6 +137,8 @@ register_backend_cache(_executable, "blockem_jax")  # so that `jax.clear_caches`
 
 
 def _options(call: Call, repeats: int) -> dict[str, Any]:
+    if jax.default_backend() == "gpu":
+        return _GPU_OPTIONS
     numbers = repeats * max(shape.size for shape in call.shapes)
     is_chosen = "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", "")
     if is_chosen or not hardware.on_cpu() or numbers > _MOST_SMALL_NUMBERS:

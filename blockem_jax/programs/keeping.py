@@ -32,9 +32,9 @@ def kept(
 ) -> Executable:
     """The program for arguments of these `shapes`, in a call of which the rest is `fixed`."""
     place = folder.location()
-    # Loading has pitfalls of its own on each platform, and only those of CPUs are known.
-    is_known = LOADS_QUIETLY and environment.device().platform == "cpu" and jax.process_count() == 1
-    if not (place and is_known and environment.IMPORTED_SOURCE):
+    # Loading has pitfalls of its own on each platform, and those of TPUs are not known.
+    is_known = LOADS_QUIETLY and environment.device().platform in ("cpu", "gpu")
+    if not (place and is_known and jax.process_count() == 1 and environment.IMPORTED_SOURCE):
         return build()
     try:
         types = [(shape.shape, str(shape.dtype), shape.weak_type) for shape in shapes]

@@ -16,6 +16,7 @@ from blockem_jax.data.preparation.preparing import finished, read_rows
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.streams import Chunk, DataLike
 from blockem_jax.models.base import Expectation, LatentModel, Scalar, count_parameters
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced
 from blockem_jax.numerics.elementary import epsilon
 from blockem_jax.numerics.records import Record
@@ -161,8 +162,12 @@ class Rules(Record):
 
 
 def suits_pieces(model: LatentModel, rows: Rows) -> bool:
-    """Whether a round is long enough to bear a call from Python for each of its parts."""
-    return rows.source.is_local and len(rows) * count_parameters(model) > _PIECEWISE_WORK
+    """Whether a round is long enough to bear a call from Python for each of its parts.
+
+    An accelerator would stand idle between the calls.
+    """
+    is_long = len(rows) * count_parameters(model) > _PIECEWISE_WORK
+    return is_long and rows.source.is_local and hardware.on_cpu()
 
 
 class Ending(NamedTuple):
