@@ -56,7 +56,8 @@ def accuracy(small):
             verdict = "ok" if error < gpu_accuracy.MOST_ERROR else "FAILED"
             yield "accuracy", "", name, f"{error:.0e}", verdict
         kept = _answers(again, folder, len(again))
-        for how, answers in (("compiled anew", anew), ("kept programs", kept)):
+        n_kept = sum(len(files) for _, _, files in os.walk(folder))
+        for how, answers in (("compiled anew", anew), (f"with {n_kept} kept files", kept)):
             for name, (_, arrays) in answers:
                 yield "same bits", "", name, how, "ok" if arrays == first[name] else "FAILED"
     os.environ[VARIABLE] = "off"
