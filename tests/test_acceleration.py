@@ -7,7 +7,7 @@ import pytest
 import blockem_jax as bem
 from blockem_jax import Method, Status, Verdict
 from tests import support
-from tests.support import TRIANGLE, assert_close, overlapping
+from tests.support import TRIANGLE, assert_close, cpu_only, overlapping
 from tests.toys import CensoredExponential, Saboteur, censored_lifetimes
 
 accelerated = pytest.mark.parametrize("solver", [bem.Squarem(), None], ids=["Squarem", "default"])
@@ -102,6 +102,7 @@ def test_the_default_is_plain_em_where_that_is_fast():
 
 
 @pytest.mark.slow
+@cpu_only
 def test_on_large_data_the_default_runs_window_epochs_also_under_vmap():
     x, _ = support.clusters([0, 2.5], 60_000)
     start = support.mixture(bem.DiagonalGaussian, [0.5, 1.5])

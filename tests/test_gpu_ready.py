@@ -12,6 +12,7 @@ from blockem_jax.data.tiles import Layout
 from blockem_jax.numerics import hardware, products
 from blockem_jax.programs import calls
 from blockem_jax.programs.staging import Branch, with_only
+from tests.chains import MEANS, as_peer, chain, simulated
 from tests.saved_models import every_part
 from tests.support import KEY, finish, launch, mixture, slow
 
@@ -143,6 +144,34 @@ def test_products_of_bfloat16_parts_and_their_gradients_keep_float32s_digits(mul
     np.testing.assert_allclose(found, a @ right, rtol=rtol)
     weights = np.float32(rng.random(found.shape))
     np.testing.assert_allclose(pull(weights)[0], weights @ right.T, rtol=3e-6)
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_rounded_shares_leave_a_narrow_spread_its_digits(monkeypatch):
+    monkeypatch.setattr(hardware, "has_tensor_cores", lambda: True)
+    shares = np.random.default_rng(0).random((96, 3), np.float32)
+    powers = np.float32([[30, 31, 32]]) ** (np.arange(96, dtype=np.float32)[:, None] % 3)
+    count, first, second = np.float64(products.inner_products(shares, powers, True)).T[:3]
+    wanted = [np.cov(powers[1], aweights=own, ddof=0) for own in shares]
+    np.testing.assert_allclose(second / count - (first / count) ** 2, wanted, atol=4e-4)
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("length", [5, 2048, 3001])
+def test_sums_along_a_tile_go_by_chunks(length):
+    a, b = np.random.default_rng(0).random((2, 2, 3, length), np.float32)
+    for subscripts, left, right in [("kit,kjt->kij", a, b), ("ti,tk...->k...", a[0].T, b.T)]:
+        wanted = np.einsum(subscripts, np.float64(left), right)
+        np.testing.assert_allclose(products.product(subscripts, left, right), wanted, rtol=2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("stay", [0.8, 1 - 1e-5])
+def test_short_strips_score_a_chain_as_hmmlearn_does(stay):
+    transition = np.where(np.eye(3), stay, (1 - stay) / 2)
+    model, x = chain(0.02 * MEANS, transition), np.float32(simulated([90_000]))
+    np.testing.assert_allclose(model.log_prob(x), as_peer(model).score(x), rtol=1e-6)
 
 
 @pytest.mark.quick

@@ -18,6 +18,9 @@ from blockem_jax.numerics.merging import SHORTEST_RUN, merge
 
 T = TypeVar("T")
 
+# Products pad a lone tile to their chunks, and that copy soon costs more than a second tile.
+_MOST_UNEVEN_ROWS = 2**18
+
 
 class Tile(NamedTuple):
     """Consecutive rows. Any of weight 0 hold valid values, so they can be scored harmlessly."""
@@ -37,9 +40,11 @@ class Layout(NamedTuple):
     def of(cls, n_rows: int, row_bytes: int) -> "Layout":
         """Even tiles for a pass that holds `row_bytes` for each row."""
         tiles = -(-n_rows // hardware.tile_rows(row_bytes))
+        multiple = hardware.row_multiple()
+        if n_rows > _MOST_UNEVEN_ROWS and n_rows % multiple:
+            tiles = max(tiles, 2)
         runs = -(-tiles // max(SHORTEST_RUN, math.isqrt(tiles)))
         per_run = -(-tiles // runs)
-        multiple = hardware.row_multiple()
         size = multiple * -(-n_rows // (runs * per_run * multiple))
         return cls(runs, per_run, min(size, n_rows))
 

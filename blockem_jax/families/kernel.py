@@ -94,7 +94,7 @@ class LinearKernel(Kernel):
     def sums(
         self, features: Float[Array, "features tile"], responsibilities: Scores
     ) -> Float[Array, "components features"]:
-        return inner_products(responsibilities, features)
+        return inner_products(responsibilities, features, of_shares=True)
 
     def rounding(self) -> PerComponent:
         return self.error

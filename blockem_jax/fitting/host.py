@@ -19,7 +19,7 @@ from blockem_jax.fitting.rounds import Run, advance, conclude, is_piecewise, rou
 from blockem_jax.fitting.task import Task
 from blockem_jax.fitting.validation import refuse_impossible
 from blockem_jax.models.base import first_impossible
-from blockem_jax.numerics import buckets
+from blockem_jax.numerics import buckets, hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.programs.hosting import services_in
 from blockem_jax.solvers.averaging import Population
@@ -88,6 +88,8 @@ def burst(task: Task, run: Run, n_rounds: int) -> tuple[Run, History]:
         return after if n_rounds else run, take(take(jax.device_get(entry), None), slice(n_rounds))
     branches = int(run.branches)
     run, history = advance(task, run, n_rounds, _LONGEST_BURST, branches)
+    if not hardware.on_cpu():  # one wait for them all, and not one each
+        jax.copy_to_host_async((history, run.status, run.branches))
     history = jax.tree.map(np.asarray, history)
     if not (ran := np.count_nonzero(history.verdict)) and int(run.branches) != branches:
         return burst(task, run, n_rounds)

@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 import jax
 import psutil
 
+from blockem_jax.numerics import buckets
+
 # Bytes of temporaries a tile may hold. A CPU wants them in cache; an accelerator wants few
 # launches.
 _CPU_TILE_BYTES = 3 * 2**20
@@ -18,6 +20,7 @@ _ACCELERATOR_PIECE_BYTES = 2**26
 _FEWEST_TILE_ROWS = 128
 _MOST_CPU_TILE_ROWS = 4096
 _MOST_ACCELERATOR_TILE_ROWS = 2**20
+_ACCELERATOR_STRIP_STEPS = 96
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -51,9 +54,16 @@ def tiles_at_once(n_rows: int) -> int | None:
     return None if on_cpu() else _MOST_ACCELERATOR_TILE_ROWS // n_rows
 
 
-def chain_strips(n_states: int) -> int:
-    """The most strips in which to run a chain: few enough that one step stays in a CPU's cache."""
-    return max(128, 4096 // n_states // 64 * 64) if on_cpu() else 2**14
+def chain_strips(n_steps: int, n_states: int) -> int:
+    """In how many strips to run a chain.
+
+    On a CPU, one step of them all should stay in cache. An accelerator takes as long to launch a
+    step of few strips as of many, so there they are short.
+    """
+    balanced = math.isqrt(n_steps) // 2 + 1
+    if on_cpu():
+        return min(buckets.rounded_up(balanced), max(128, 4096 // n_states // 64 * 64))
+    return min(buckets.rounded_up(max(balanced, n_steps // _ACCELERATOR_STRIP_STEPS)), 2**14)
 
 
 def piece_rows(bytes_per_row: int) -> int:

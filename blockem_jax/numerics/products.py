@@ -1,7 +1,9 @@
 """Products and sums over a tile, at full precision and in the form that each platform runs best."""
 
 import math
+import re
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,24 @@ _SHORTEST_RUN, _LONGEST_RUN = 16, 64
 
 
 def product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
-    """An `einsum` at full precision: GPUs would otherwise keep about three digits."""
-    return jnp.einsum(subscripts, a, b, precision=PRECISION)
+    """An `einsum` at full precision: GPUs would otherwise keep about three digits.
+
+    `t` names the axis along a tile.
+    """
+    *sides, result = re.split(",|->", subscripts)
+    if hardware.on_cpu() or "t" in result or not all("t" in side for side in sides):
+        return jnp.einsum(subscripts, a, b, precision=PRECISION)
+    # One long sum would keep few of a GPU's cores busy, and would lose digits.
+    a, b = map(_in_chunks, (a, b), sides)
+    by_chunk = subscripts.replace("t", "Ct").replace("->", "->C")
+    return jnp.sum(jnp.einsum(by_chunk, a, b, precision=PRECISION), axis=0)
+
+
+def _in_chunks(array: Array, letters: str) -> Array:
+    axis, spare = letters.index("t"), [(0, 0)] * array.ndim
+    chunk = min(hardware.row_multiple(), array.shape[axis])
+    spare[axis] = 0, -array.shape[axis] % chunk
+    return jnp.pad(array, spare).reshape(*array.shape[:axis], -1, chunk, *array.shape[axis + 1 :])
 
 
 def linear_scores(
@@ -28,32 +46,21 @@ def linear_scores(
     return product("mn,nt->mt", natural, features)
 
 
-def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
-    """a @ b.T."""
+def inner_products(
+    a: Float[Array, "m tile"], b: Float[Array, "n tile"], of_shares: bool = False
+) -> Float[Array, "m n"]:
+    """a @ b.T. An `a` that is `of_shares` may be rounded to 16 bits, alike for all rows of `b`."""
     if hardware.on_cpu():
         return cpu_products.inner_products(a, b)
     if tensor_cores.suit((len(a), len(b)), a.dtype):
-        return _in_parts(tensor_cores.inner_products, "mt,nt->mn")(a, b)
-    return _chunk_by_chunk(a, b)
-
-
-def _chunk_by_chunk(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
-    """One long product would keep few of a GPU's cores busy, and its running sums would stall."""
-    chunk = hardware.row_multiple()
-    n_chunks, left_over = divmod(a.shape[1], chunk)
-    if n_chunks < 2:
-        return product("mt,nt->mn", a, b)
-    whole = n_chunks * chunk
-    chunks = (side[:, :whole].reshape(len(side), n_chunks, chunk) for side in (a, b))
-    total = jnp.sum(product("mct,nct->cmn", *chunks), axis=0)
-    if left_over:
-        total += product("mt,nt->mn", a[:, whole:], b[:, whole:])
-    return total
+        split = partial(tensor_cores.inner_products, n_parts=2 if of_shares else 3)
+        return _in_parts(split, "mt,nt->mn")(a, b)
+    return product("mt,nt->mn", a, b)
 
 
 def _in_parts(split: Callable[[Array, Array], Array], subscripts: str) -> Callable[..., Array]:
     """With the plain product's derivative, since that of bfloat16 parts would have three digits."""
-    function = jax.custom_jvp(split)
+    function = jax.custom_jvp(lambda a, b: split(a, b))
     function.defjvps(
         lambda change, _, a, b: product(subscripts, change, b),
         lambda change, _, a, b: product(subscripts, a, change),
@@ -103,6 +110,13 @@ def join(*parts: Array) -> Array:
         whole = jax.lax.dynamic_update_slice_in_dim(whole, part, first, 0)
         first += len(part)
     return whole
+
+
+def transposed(table: Float[Array, "tile n"]) -> Float[Array, "n tile"]:
+    """A GPU would leave the rows as they lie, and each later kernel would then read in strides."""
+    if hardware.on_cpu():
+        return table.T
+    return jax.lax.optimization_barrier(table.T.ravel()).reshape(table.shape[::-1])
 
 
 def sum_of_broadcast(terms: Array, axis: int) -> Array:

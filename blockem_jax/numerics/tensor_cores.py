@@ -32,9 +32,12 @@ def matmul(a: Float32[Array, "m n"], b: Float32[Array, "n tile"]) -> Float32[Arr
 
 
 def inner_products(
-    a: Float32[Array, "m tile"], b: Float32[Array, "n tile"]
+    a: Float32[Array, "m tile"], b: Float32[Array, "n tile"], n_parts: int
 ) -> Float32[Array, "m n"]:
-    """a @ b.T. Tensor cores round their running sums down, so the main term's are kept short."""
+    """a @ b.T, from the first `n_parts` of `a`.
+
+    Tensor cores round their running sums down, so the main term's are kept short.
+    """
     chunk = hardware.row_multiple()
     left, right = _parts(a, 1, chunk), _parts(b, _ALIGNMENT, chunk)
     width, length = right[0].shape
@@ -44,11 +47,9 @@ def inner_products(
         sums = _product("mct,nct->cmn", *(x.reshape(len(x), n_chunks, -1) for x in (own, other)))
         return jnp.sum(jnp.sum(sums, axis=0).reshape(len(a), -1, width), axis=1)
 
-    lesser = (
-        total(2, slice(1), _LONG_CHUNKS)
-        + total(1, slice(2), _LONG_CHUNKS)
-        + total(0, slice(1, 3), _LONG_CHUNKS)
-    )
+    lesser = total(0, slice(1, 3), _LONG_CHUNKS)
+    for rank in range(1, n_parts):
+        lesser += total(rank, slice(3 - rank), _LONG_CHUNKS)
     return (lesser + total(0, slice(1), length // chunk))[:, : len(b)]
 
 

@@ -12,7 +12,7 @@ from blockem_jax.data.registry import saveable
 from blockem_jax.data.rows import Rows
 from blockem_jax.data.sequences import has_steps
 from blockem_jax.models.base import LatentModel, Scalar, count_parameters
-from blockem_jax.numerics import buckets
+from blockem_jax.numerics import buckets, hardware
 from blockem_jax.numerics.control import all_finite, choose, lane_max, replace, when
 from blockem_jax.programs.calls import program, staged
 from blockem_jax.programs.staging import M_STEPS
@@ -39,6 +39,8 @@ _MOST_LEAP_PARAMETERS = 2**22
 _WINDOW_ROWS_PER_PARAMETER = 200
 # On less data, window epochs cost far more to compile than they can save.
 _FEWEST_WINDOW_ROWS = 3 * 2**14
+# An epoch launches thousands of kernels, in whose time an accelerator could pass over as many.
+_FEWEST_ACCELERATOR_WINDOW_ROWS = 2**22
 _WINDOW_EM = WindowEM(n_blocks=32, window=3)
 _MOST_EPOCHS = 12
 _LEAST_EPOCH_GAIN = 3e-4
@@ -203,7 +205,8 @@ def suits_leaps(model: LatentModel) -> bool:
 
 
 def _suits_windows(model: LatentModel, rows: Rows) -> bool:
-    needed = max(_FEWEST_WINDOW_ROWS, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
+    fewest = _FEWEST_WINDOW_ROWS if hardware.on_cpu() else _FEWEST_ACCELERATOR_WINDOW_ROWS
+    needed = max(fewest, _WINDOW_ROWS_PER_PARAMETER * count_parameters(model))
     return (
         model.engine.has_statistics
         and rows.source.is_mixed

@@ -25,10 +25,11 @@ from blockem_jax.families.gaussian.terms import (
 from blockem_jax.families.kernel import ByColumn, LinearKernel, PerComponent, with_log_weights
 from blockem_jax.families.survey import Survey
 from blockem_jax.numerics import linalg
+from blockem_jax.numerics.products import transposed
 
 
 def _centred(values: Values, survey: Survey) -> Padded:
-    return with_ones((values - survey.centre[None]).T)
+    return with_ones(transposed(values - survey.centre[None]))
 
 
 class FastDiagonal(LinearKernel):

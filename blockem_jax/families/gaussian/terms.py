@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.kernel import ByColumn, PerComponent
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.elementary import HALF_LOG_TAU, epsilon
 from blockem_jax.numerics.products import join
 
@@ -46,6 +47,8 @@ def pairs(dim: int, full: bool) -> tuple[np.ndarray, np.ndarray]:
 
 def pair_products(padded: Padded, full: bool) -> Float[Array, "features tile"]:
     """Those features. On a CPU, gathering their factors vectorises, where joining does not."""
+    if not (full or hardware.on_cpu()):
+        return jnp.concatenate([padded, padded[1:] ** 2])
     first, second = pairs(len(padded) - 1, full)
     return padded[first] * padded[second]
 

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import lane_max, when
 from blockem_jax.numerics.elementary import epsilon, safe_divide, safe_log
 from blockem_jax.numerics.products import product
@@ -167,7 +168,9 @@ def passed_along(algebra: Algebra, backward: bool, track: Track) -> Passed:
         number, inputs, passed = sofar
         if isinstance(algebra, Logs):
             inputs = when(number > most_runs, lambda: _joined(algebra, backward, track), inputs)
-        begin = jnp.where(number == 0, max(length - max(_SHORTEST_RUN_UP, length // 8), 0), 0)
+        run_up = max(length - max(_SHORTEST_RUN_UP, length // 8), 0)
+        # In a loop of unknown length, an accelerator would wait for the host at every step.
+        begin = jnp.where(number == 0, run_up, 0) if hardware.on_cpu() else 0
         ends, messages, totals = jax.lax.fori_loop(begin, length, next_step, (inputs, *passed[:2]))
         first = track.first[:, None]
         handed = jnp.concatenate(

@@ -1,6 +1,5 @@
 """Steps laid out in strips, a slab of bounded size at a time."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float, PyTree
 from blockem_jax.data.sequences import OBSERVED, STEP
 from blockem_jax.data.sources.base import Batch
 from blockem_jax.models.markov.messages import Marks
-from blockem_jax.numerics import buckets, hardware
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import choose, take, zeros_from
 from blockem_jax.numerics.merging import merge
 
@@ -44,9 +43,7 @@ class Strips(NamedTuple):
         most = max(_FEWEST_SLAB_STEPS, _MOST_SLAB_NUMBERS // n_states)
         n_slabs = -(-n_steps // (most * (1 if hardware.on_cpu() else _ACCELERATOR_FACTOR)))
         n_steps = -(-n_steps // n_slabs)
-        n_strips = min(
-            buckets.rounded_up(math.isqrt(n_steps) // 2 + 1), hardware.chain_strips(n_states)
-        )
+        n_strips = hardware.chain_strips(n_steps, n_states)
         length = -(-n_steps // n_strips)
         n_tiles = -(-length // max(1, hardware.tile_rows(step_bytes) // n_strips))
         return cls(n_slabs, n_strips, n_tiles, -(-length // n_tiles))
