@@ -26,7 +26,7 @@ def recut(batches: Iterable[Batch], sizes: Iterable[int], capacity: int) -> Iter
 
     Each batch is copied before the next is asked for, since a source may refill one buffer.
     """
-    source, rest, first = filter(count_rows, batches), None, 0
+    source, rest, first = iter(batches), None, 0
     for size in sizes:
         room, count = None, 0
         while count < size and (rest := rest or next(source, None)):

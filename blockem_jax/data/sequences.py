@@ -181,9 +181,10 @@ def in_bins(batches: Iterable[Batch], dtype: np.dtype, size: int) -> Iterator[Ba
         first, seen, last = 0, seen + len(lengths), jax.tree.map(np.copy, take(batch, slice(1)))
         while first < edges[-1]:
             end = edges[np.searchsorted(edges, first + size - used, side="right") - 1]
-            yield take(batch, slice(first, end))
-            used, first = used + end - first, end
-            if end < edges[-1]:
+            if end > first:
+                yield take(batch, slice(first, end))
+            used, first = (used + end - first) % size, end
+            if used and end < edges[-1]:
                 yield padding(last, size - used)
                 used = 0
     if last is not None and used:

@@ -137,11 +137,12 @@ register_backend_cache(_executable, "blockem_jax")  # so that `jax.clear_caches`
 
 
 def _options(call: Call, repeats: int) -> dict[str, Any]:
-    if jax.default_backend() == "gpu":
-        return _GPU_OPTIONS
+    chosen = os.environ.get("XLA_FLAGS", "")
+    if not hardware.on_cpu():
+        wanted = _GPU_OPTIONS if jax.default_backend() == "gpu" else {}
+        return {name: value for name, value in wanted.items() if name not in chosen}
     numbers = repeats * max(shape.size for shape in call.shapes)
-    is_chosen = "xla_backend_optimization_level" in os.environ.get("XLA_FLAGS", "")
-    if is_chosen or not hardware.on_cpu() or numbers > _MOST_SMALL_NUMBERS:
+    if "xla_backend_optimization_level" in chosen or numbers > _MOST_SMALL_NUMBERS:
         return {}
     rows = repeats * max(max(shape.shape, default=1) for shape in call.shapes)
     if rows > _MOST_TINY_ROWS or numbers > _MOST_TINY_NUMBERS:

@@ -66,7 +66,6 @@ class Pace(NamedTuple):
     gap: Count
     listings: Count
     first_gain: Scalar  # of the step from the last exact state
-    has_neighbours: Flag  # from which to renew the lists in the meantime
 
 
 class Wave(NamedTuple):
@@ -127,8 +126,7 @@ def _first_wave(listing: Listing, rows: Rows, steps: Any) -> Wave:
     state, lists, neighbourhoods = listing
     pays = lists.pay(rows, _MOST_WORK)
     gap = jnp.where(pays, jnp.int32(_FIRST_GAP), jnp.int32(_FIRST_WAIT))
-    has_neighbours = jnp.array(neighbourhoods is not None)
-    pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective), has_neighbours)
+    pace = Pace(pays, gap, gap, jnp.int32(1), jnp.zeros_like(state.objective))
     return Wave(steps, lists, neighbourhoods, pace, Audit.of(state), state.objective)
 
 
@@ -142,8 +140,10 @@ class Plan(NamedTuple):
 
 def propose(state: State, rows: Rows) -> tuple[State, Report]:
     wave = state.memory
-    step = hurrying.next_step(replace(state, memory=wave.steps), rows, _may_leap(wave.pace))
-    plan = _plan(wave.pace, wave.objective, state.objective, step.by_windows)
+    can_renew = np.bool_(wave.neighbourhoods is not None)
+    may_leap = _may_leap(wave.pace, can_renew)
+    step = hurrying.next_step(replace(state, memory=wave.steps), rows, may_leap)
+    plan = _plan(wave.pace, can_renew, wave.objective, state.objective, step.by_windows)
     model, after = step.model, Listing(replace(state, memory=None), wave.lists, wave.neighbourhoods)
     order = when(plan.reorders, lambda: _by_likeness(model, rows), wave.lists.order)
 
@@ -164,18 +164,19 @@ def propose(state: State, rows: Rows) -> tuple[State, Report]:
 
 
 def _is_stale(pace: Pace) -> Flag:
-    is_due = (pace.left % _RENEWAL_GAP == 0) & (pace.left < pace.gap)
-    return pace.has_neighbours & pace.pays & is_due
+    return pace.pays & (pace.left % _RENEWAL_GAP == 0) & (pace.left < pace.gap)
 
 
 @program
-def _may_leap(pace: Pace) -> Flag:
+def _may_leap(pace: Pace, can_renew: Flag) -> Flag:
     """A leap that is refused would waste the pass that makes the lists."""
-    return (pace.left > 0) & ~_is_stale(pace)
+    return (pace.left > 0) & ~(can_renew & _is_stale(pace))
 
 
 @program
-def _plan(pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag) -> Plan:
+def _plan(
+    pace: Pace, can_renew: Flag, listed_for: Scalar, objective: Scalar, by_windows: Flag
+) -> Plan:
     # A checkpoint that holds no lists resumes with those of its start.
     relists = (pace.left <= 0) | (pace.pays & (by_windows | (listed_for != objective)))
     is_due = pace.listings % _LISTINGS_FOR_AN_ORDER == 0
@@ -183,7 +184,7 @@ def _plan(pace: Pace, listed_for: Scalar, objective: Scalar, by_windows: Flag) -
         reorders=relists & (is_due | ~pace.pays),
         relists=relists,
         is_sparse=~relists & pace.pays,
-        renews=~relists & _is_stale(pace),
+        renews=~relists & can_renew & _is_stale(pace),
         is_dense=~relists & ~pace.pays,
     )
 
