@@ -2,6 +2,7 @@
 
 import re
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,6 +17,8 @@ if len(sys.argv) > 2:
 
 import blockem_jax as bem  # noqa: E402
 from blockem_jax.fitting import rounds, task  # noqa: E402
+from blockem_jax.models.mixture import listing  # noqa: E402
+from blockem_jax.solvers import waves  # noqa: E402
 from tests import chains  # noqa: E402
 from tests.support import (  # noqa: E402
     assert_close,
@@ -71,9 +74,6 @@ def four_devices():
 
 
 def short_lists():
-    from blockem_jax.models.mixture import listing
-    from blockem_jax.solvers import waves
-
     start, x = lattice(400_001)
     wanted = bem.fit(start, x)
     result = bem.fit(start, bem.prepare(start, x, mesh=MESH))
@@ -81,9 +81,16 @@ def short_lists():
     assert np.mean(result.history.objective_exact) < 0.5
     assert_close(result.objective, wanted.objective, 1e-5)
     assert_close(result.model, wanted.model, 1e-2)
-    listing.NEIGHBOURS, waves._NEIGHBOURHOODS_IN_A_MIXTURE = 48, 0
+
+
+def neighbourhoods():
+    listing.NEIGHBOURS, waves._NEIGHBOURHOODS_IN_A_MIXTURE, waves._RENEWAL_GAP = 48, 0, 2
+    made = waves._make_neighbourhoods = mock.Mock(wraps=waves._make_neighbourhoods)
+    narrowed = waves._narrowed = mock.Mock(wraps=waves._narrowed)
+    start, x = lattice(400_001)
     result = bem.fit(start, bem.prepare(start, x, mesh=MESH))
-    assert_close(result.objective, wanted.objective, 1e-5)
+    assert narrowed.call_count > made.call_count > 0  # so some lists were renewed in between
+    assert_close(result.objective, bem.fit(start, x, bem.Squarem()).objective, 1e-5)
 
 
 def sequences():

@@ -81,7 +81,8 @@ def test_samples_follow_their_covariates(result):
 def test_mistakes_are_named(result):
     model = result.model
     with pytest.raises(
-        ValueError, match=r"row 7, column 'age'\. Drop the row or fill in the value\.$"
+        ValueError,
+        match=r"^covariates has nan at row 7, column 'age'\. Drop the row or fill in the value\.$",
     ):
         model.predict(TABLE.assign(age=TABLE.age.mask(TABLE.index == 7)))
     with pytest.raises(ValueError, match="'Derry'"):

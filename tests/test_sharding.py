@@ -13,8 +13,9 @@ def test_four_devices():
 
 
 @pytest.mark.slow
-def test_short_lists_on_four_devices():
-    assert "passed" in finish(launch("tests.on_devices", "short_lists"))
+@pytest.mark.parametrize("check", ["short_lists", "neighbourhoods"])
+def test_short_lists_on_four_devices(check):
+    assert "passed" in finish(launch("tests.on_devices", check))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from blockem_jax.data import arrays, rounding
+from blockem_jax.data import arrays, covariates, rounding
 from blockem_jax.data.preparation.schema import Faults, Model
 from blockem_jax.data.rows import Data
 from blockem_jax.data.sequences import has_steps
@@ -109,8 +109,15 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
                 cure = "Drop the row or fill in the value."
                 if np.isnan(value) and model.schema.may_be_missing(path):
                     cure += " To marginalise it instead, give `init` or the family missing=True."
-            where = f"{name}{jax.tree_util.keystr(path[has_steps(given) :])}"
+            where = _as_written(name, given, path)
             raise ValueError(f"{where} has {value} at {place}, column {label!r}. {cure}")
+
+
+def _as_written(name: str, given: PyTree, path: tuple[Any, ...]) -> str:
+    """The user's name for an array, without the key that reading put before it."""
+    if covariates.are_in(given):
+        name = name if path[0].key == covariates.OUTCOMES else covariates.COVARIATES
+    return name + jax.tree_util.keystr(path[has_steps(given) or covariates.are_in(given) :])
 
 
 @program
