@@ -1,5 +1,6 @@
 """Turning what users pass into arrays, without silently changing their numbers."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,9 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import is_traced
 
 AnyArray = Array | np.ndarray
+
+# At this alignment a CPU device uses an array where it lies. Its own copy would take four times as
+# long as NumPy's, which gets huge pages.
+_ALIGNMENT, _FEWEST_ALIGNED_BYTES = 64, 2**20
 
 
 class HasArray(Protocol):
@@ -64,18 +70,42 @@ def float_type(*arrays: Any) -> np.dtype:
 def as_type(values: AnyArray, dtype: DTypeLike) -> AnyArray:
     if isinstance(values, jax.Array):
         return values if values.dtype == dtype and not values.weak_type else values.astype(dtype)
+    values = np.asarray(values)
+    if values.dtype == dtype and values.flags.c_contiguous:
+        return values
     with np.errstate(over="ignore"):  # an overflow becomes inf, which the row checks name
-        return np.asarray(values, dtype, order="C")
+        return _copied(values, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _copied(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    if values.nbytes < _FEWEST_ALIGNED_BYTES:
+        return np.array(values, dtype, order="C")
+    copy = aligned_empty(values.shape, dtype)
+    copy[...] = values
+    return copy
+
+
+def _shareable(values: Any) -> Any:
+    is_large = isinstance(values, np.ndarray) and values.nbytes >= _FEWEST_ALIGNED_BYTES
+    if is_large and values.ctypes.data % _ALIGNMENT and hardware.on_cpu():
+        return _copied(values, values.dtype)
+    return values
 
 
 def on_device(values: AnyArray) -> Array:
-    return values if isinstance(values, jax.Array) else jax.device_put(values)
+    return values if isinstance(values, jax.Array) else jax.device_put(_shareable(values))
 
 
 def all_on_device(tree: PyTree) -> Any:
     """In one transfer, which costs far less than one for each array."""
     leaves, structure = jax.tree.flatten(tree)
-    if not (absent := [leaf for leaf in leaves if not isinstance(leaf, jax.Array)]):
+    if not (absent := [_shareable(leaf) for leaf in leaves if not isinstance(leaf, jax.Array)]):
         return tree
     moved = iter(jax.device_put(absent))
     return jax.tree.unflatten(
@@ -88,7 +118,7 @@ def owned(values: Any) -> Any:
 
     On a CPU, `device_put` shares the array's memory when it can, whatever `may_alias` says.
     """
-    return values.copy() if isinstance(values, np.ndarray) else values
+    return _copied(values, values.dtype) if isinstance(values, np.ndarray) else values
 
 
 def to_device(values: AnyArray, dtype: DTypeLike) -> Array:

@@ -6,13 +6,11 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from blockem_jax.data.arrays import aligned_empty
 from blockem_jax.data.sources.base import Batch, count_rows
 from blockem_jax.numerics.control import take
 
 T = TypeVar("T")
-
-# At this alignment a CPU device uses an array where it lies.
-_ALIGNMENT = 64
 
 
 class Piece(NamedTuple):
@@ -44,10 +42,7 @@ def recut(batches: Iterable[Batch], sizes: Iterable[int], capacity: int) -> Iter
 
 
 def _room_for(leaf: np.ndarray, capacity: int) -> np.ndarray:
-    size = capacity * leaf[0].nbytes
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    raw = raw[-raw.ctypes.data % _ALIGNMENT :][:size]
-    return raw.view(leaf.dtype).reshape(capacity, *leaf.shape[1:])
+    return aligned_empty((capacity, *leaf.shape[1:]), leaf.dtype)
 
 
 def _copy(rows: Batch, into: Batch) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from blockem_jax.data.arrays import aligned_empty
 from blockem_jax.data.sources.base import Batch, TileOutput, Visit, count_rows
 from blockem_jax.data.sources.memory import InMemory, only
 
@@ -19,7 +20,7 @@ class Padded(InMemory):
         """A copy on the host. The padding repeats the first row, so it is as valid as that."""
 
         def padded(leaf: Any) -> np.ndarray:
-            whole = np.empty((length, *leaf.shape[1:]), leaf.dtype)
+            whole = aligned_empty((length, *leaf.shape[1:]), leaf.dtype)
             whole[: len(leaf)] = leaf
             whole[len(leaf) :] = whole[0]
             return whole
