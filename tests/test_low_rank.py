@@ -41,21 +41,25 @@ def log_probs(model, x):
     return logsumexp(densities, axis=0, b=np.float64(model.weights)[:, None])
 
 
-@pytest.mark.parametrize("n_rows", [100, 2000], ids=["centred", "fast"])
-def test_density_matches_scipy(n_rows):
-    x, _ = drawn(truth(), n_rows)
-    assert_close(truth().log_prob(x), log_probs(truth(), x), 1e-5)
+@pytest.mark.parametrize(
+    ("n_rows", "dim"), [(100, 8), (2000, 8), (2000, 60)], ids=["centred", "fast", "wide"]
+)
+def test_density_matches_scipy(n_rows, dim):
+    model = truth(dim=dim)
+    x, _ = drawn(model, n_rows)
+    assert_close(model.log_prob(x), log_probs(model, x), 1e-5)
 
 
-def test_one_component_is_scikit_learns_factor_analysis():
-    x, _ = drawn(truth(1))
+@pytest.mark.parametrize("dim", [8, slow(60)])
+def test_one_component_is_scikit_learns_factor_analysis(dim):
+    x, _ = drawn(truth(1, dim))
     wanted = FactorAnalysis(2, tol=1e-8, svd_method="lapack").fit(np.float64(x))
     result = fit_from_scratch(TWO, x, 1, bem.EM())
     assert result.status == bem.Status.CONVERGED
     assert_close(result.objective, wanted.score(np.float64(x)), 1e-6)
     assert_close(result.model.components.variance[0], wanted.noise_variance_, 2e-3)
     assert_close(result.model.components.covariance[0], wanted.get_covariance(), 2e-3)
-    assert result.model.n_parameters == 8 + 15 + 8
+    assert result.model.n_parameters == dim + (2 * dim - 1) + dim
 
 
 @pytest.mark.slow

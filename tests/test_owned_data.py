@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import blockem_jax as bem
+from blockem_jax.data import arrays
 from tests.support import assert_close, overlapping, parameters, textbook_em
 
 START, X = overlapping(bem.DiagonalGaussian, 900)
@@ -64,6 +65,20 @@ def test_a_constructor_copies_its_arrays(make, arguments):
 def test_prepared_rows_are_a_copy(wrap):
     given = lent(X), lent(np.ones(900)), lent(np.zeros(900), np.int32)
     assert_owns(bem.prepare(START, wrap(given[0]), *given[1:]), *given)
+
+
+@pytest.mark.parametrize(
+    "laid_out",
+    [lent, lambda x: lent(np.append(0, x))[1:].reshape(x.shape), np.asfortranarray, np.float64],
+    ids=["aligned", "not aligned", "by columns", "float64"],
+)
+def test_large_rows_arrive_whole_however_they_lie(laid_out):
+    x = np.resize(X, (140_000, 2))
+    given = laid_out(x)
+    assert_close(arrays.on_device(given), x, 0)
+    rows = bem.prepare(START, given)
+    assert_close(rows.values, x, 0)
+    assert_owns(rows.values, given)
 
 
 def test_prepared_rows_keep_their_own_copy_of_what_was_rounded():

@@ -1,4 +1,4 @@
-"""Full covariances over so many columns that each scatter reads only its own rows."""
+"""Gaussians over so many columns that a CPU gives them kernels of their own."""
 
 import jax
 import numpy as np
@@ -11,10 +11,10 @@ from tests.support import assert_close, clusters, mixture, slow
 DIM = 75
 
 
-def problem(apart, n_rows=2100, dim=DIM):
+def problem(apart, n_rows=2100, dim=DIM, family=bem.Gaussian):
     """Rows sorted by cluster, so that a tile can have far more than its share of one."""
     centres = apart * np.random.default_rng(0).normal(size=(4, dim))
-    return mixture(bem.Gaussian, centres), clusters(centres, n_rows)[0]
+    return mixture(family, centres), clusters(centres, n_rows)[0]
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,34 @@ def test_a_round_is_the_textbooks(apart, dim):
     assert_close(result.objective, support.objective(result.model, x), 2e-6)
 
 
+@pytest.mark.parametrize(
+    ("family", "apart", "n_rows"),
+    [
+        (bem.DiagonalGaussian, 0.2, 2100),
+        slow(bem.SphericalGaussian, 0.2, 2100),
+        slow(bem.DiagonalGaussian, 300.0, 40_000),  # in float64
+    ],
+)
+def test_a_diagonal_round_is_the_textbooks(family, apart, n_rows):
+    start, x = problem(apart, n_rows, family=family)
+    result = bem.fit(start, x, bem.EM(), max_rounds=1, tol=None)
+    wanted = support.maximiser(support.posterior(start, x), x, family)
+    assert_close(support.parameters(result.model), wanted, 2e-5)
+    assert_close(result.objective, support.objective(result.model, x), 2e-6)
+
+
 @pytest.mark.slow
-def test_a_fit_has_its_gradient():
-    start, x = problem(1.0)
+@pytest.mark.parametrize("solver", [None, bem.BlockEM(0.5), bem.WindowEM(4, 4)])
+def test_every_solver_ends_at_a_fixed_point_of_diagonal_em(solver):
+    start, x = problem(0.3, family=bem.DiagonalGaussian)
+    fitted = bem.fit(start, x, solver, tol=1e-6).model
+    assert_close(fitted, support.textbook_em(fitted, x, 1), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [bem.Gaussian, bem.DiagonalGaussian])
+def test_a_fit_has_its_gradient(family):
+    start, x = problem(1.0, family=family)
 
     def total(shift):
         return bem.fit(start, x + shift, bem.EM()).model.components.mean.mean()

@@ -17,11 +17,15 @@ from blockem_jax.families.gaussian.fast import FastDiagonal
 from blockem_jax.families.gaussian.missing import MissingDiagonal
 from blockem_jax.families.gaussian.moments import Moments
 from blockem_jax.families.gaussian.terms import log_peak
+from blockem_jax.families.gaussian.wide_diagonal import WideDiagonal
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent
 from blockem_jax.families.priors import NormalInverseGamma, require_prior
 from blockem_jax.families.survey import Survey
+from blockem_jax.numerics import hardware
 from blockem_jax.numerics.control import replace, take
 from blockem_jax.numerics.elementary import grown, log_gap
+
+_MOST_TURNED_CPU_COLUMNS = 47
 
 
 class _AxisAligned(AbstractGaussian):
@@ -92,7 +96,9 @@ class _AxisAligned(AbstractGaussian):
     def fast_kernel(self, log_weights: PerComponent, survey: Survey) -> Kernel | None:
         if self.missing:
             return None
-        return FastDiagonal.of(self.mean, self.column_variance, log_weights, survey)
+        fast = FastDiagonal.of(self.mean, self.column_variance, log_weights, survey)
+        is_wide = hardware.on_cpu() and self.dim > _MOST_TURNED_CPU_COLUMNS
+        return WideDiagonal(fast) if is_wide else fast
 
     def _floored(self, mean: ByColumn, variance: ByColumn, survey: Survey) -> Self:
         variance = jnp.maximum(*self._tie(variance, self._floor(mean, survey)))

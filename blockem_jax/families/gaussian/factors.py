@@ -6,7 +6,9 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
+from blockem_jax.families.gaussian.fast import FastDiagonal
 from blockem_jax.families.gaussian.moments import Moments
+from blockem_jax.families.gaussian.wide_diagonal import WideDiagonal
 from blockem_jax.families.kernel import ByColumn, Kernel, PerComponent, Scores
 from blockem_jax.numerics import linalg
 from blockem_jax.numerics.control import replace, take
@@ -102,24 +104,22 @@ class _FactorKernel(Kernel):
 
 
 class FastFactors(_FactorKernel):
-    """On the features of `FastDiagonal`, so that all components share each product."""
+    """On the features of the noise's fast kernel, so that all components share each product."""
 
+    noise: FastDiagonal | WideDiagonal
     offset: ByColumn  # of the mean from their centre
 
     @property
     def width(self) -> tuple[int, int]:
         return self.noise.width[0], 2 + 2 * self.whitener.shape[-1]
 
-    def _columns(self, features: Array) -> Float[Array, "dim tile"]:
-        return features[1 : self.offset.shape[1] + 1]
-
-    def _projected(self, features: Array) -> ByFactor:
+    def _projected(self, features: PyTree) -> ByFactor:
         size, rank, dim = self.projection.shape
-        flat = linear_scores(self.projection.reshape(-1, dim), self._columns(features))
+        flat = linear_scores(self.projection.reshape(-1, dim), self.noise.offsets(features))
         return flat.reshape(size, rank, -1) - linalg.matvec(self.projection, self.offset)[..., None]
 
-    def _cross(self, features: Array, pulls: ByFactor) -> Array:
-        flat = inner_products(pulls.reshape(-1, pulls.shape[2]), self._columns(features))
+    def _cross(self, features: PyTree, pulls: ByFactor) -> Array:
+        flat = inner_products(pulls.reshape(-1, pulls.shape[2]), self.noise.offsets(features))
         return flat.reshape(self.projection.shape)
 
 

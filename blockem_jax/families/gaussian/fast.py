@@ -51,6 +51,9 @@ class FastDiagonal(LinearKernel):
     def features(self, values: Values) -> Float[Array, "features tile"]:
         return pair_products(_centred(values, self.survey), full=False)
 
+    def offsets(self, features: Float[Array, "features tile"]) -> Float[Array, "dim tile"]:
+        return features[1 : len(self.survey.centre) + 1]
+
     def statistics(self, sums: Sums) -> tuple[PerComponent, Moments]:
         moments = unpack(sums, len(self.survey.centre), full=False)
         return moments.count, moments.guarded(moments.mean**2).shifted(self.survey.centre[None])
