@@ -230,7 +230,7 @@ class _ByCosine(Kernel):
         return self.natural.shape[-1], 2
 
     def features(self, values: Values) -> tuple[Values, Float[Array, " tile"]]:
-        lengths = jnp.sqrt(product("td,d->t", values**2, jnp.ones_like(values[0])))
+        lengths = _length(values)
         return values, safe_divide(jnp.ones_like(lengths), lengths)
 
     def scores(self, features: tuple[Values, Array]) -> Scores:
