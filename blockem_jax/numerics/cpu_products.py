@@ -10,7 +10,8 @@ _FEWEST_RESULTS = 15
 
 def inner_products(a: Float[Array, "m tile"], b: Float[Array, "n tile"]) -> Float[Array, "m n"]:
     if len(a) * len(b) < _FEWEST_RESULTS:
-        return jnp.stack([jnp.inner(a, row, precision="highest") for row in b], axis=1)
+        a, rows = jax.lax.optimization_barrier((a, list(b)))  # or each product works `a` out anew
+        return jnp.stack([jnp.inner(a, row, precision="highest") for row in rows], axis=1)
     return _swapped(a, b) if len(a) < len(b) else jnp.inner(a, b, precision="highest")
 
 
