@@ -85,7 +85,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 def _copied(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     if values.nbytes < _FEWEST_ALIGNED_BYTES:
-        return np.array(values, dtype, order="C")
+        return values.astype(dtype, order="C")
     copy = aligned_empty(values.shape, dtype)
     copy[...] = values
     return copy

@@ -115,9 +115,9 @@ def refuse_rows(model: Model, source: Source, given: PyTree, name: str, first: i
 
 def _as_written(name: str, given: PyTree, path: tuple[Any, ...]) -> str:
     """The user's name for an array, without the key that reading put before it."""
-    if covariates.are_in(given):
-        name = name if path[0].key == covariates.OUTCOMES else covariates.COVARIATES
-    return name + jax.tree_util.keystr(path[has_steps(given) or covariates.are_in(given) :])
+    if (has_covariates := covariates.are_in(given)) and path[0].key == covariates.COVARIATES:
+        name = covariates.COVARIATES
+    return name + jax.tree_util.keystr(path[has_steps(given) or has_covariates :])
 
 
 @program

@@ -168,9 +168,9 @@ def passed_along(algebra: Algebra, backward: bool, track: Track) -> Passed:
         number, inputs, passed = sofar
         if isinstance(algebra, Logs):
             inputs = when(number > most_runs, lambda: _joined(algebra, backward, track), inputs)
-        run_up = max(length - max(_SHORTEST_RUN_UP, length // 8), 0)
+        before_run_up = max(length - max(_SHORTEST_RUN_UP, length // 8), 0)
         # In a loop of unknown length, an accelerator would wait for the host at every step.
-        begin = jnp.where(number == 0, run_up, 0) if hardware.on_cpu() else 0
+        begin = jnp.where(number == 0, before_run_up, 0) if hardware.on_cpu() else 0
         ends, messages, totals = jax.lax.fori_loop(begin, length, next_step, (inputs, *passed[:2]))
         first = track.first[:, None]
         handed = jnp.concatenate(
