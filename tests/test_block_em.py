@@ -64,7 +64,6 @@ def test_each_round_is_the_textbook_step_on_its_blocks(wave):
 
 
 @pytest.mark.slow
-@pytest.mark.quick
 def test_reaches_ems_limit_with_less_work():
     start, x = problem()
     em, block = bem.fit(start, x, bem.EM()), bem.fit(start, x, bem.BlockEM())
@@ -108,6 +107,7 @@ def test_audits_and_refreshes_keep_their_intervals():
     assert 0 < history.receipt.work.normalizer_audit_max_abs_error.max() < 1e-3
 
 
+@pytest.mark.slow
 def test_rows_whose_likelihood_moves_far_are_redone_in_log_space():
     start, x = problem()
     means = np.array(start.components.mean)
@@ -185,6 +185,7 @@ def test_rejections_restore_everything_then_escape_then_stop(error, verdict):
     assert result.objective == good.objective
 
 
+@pytest.mark.slow
 def test_an_escape_can_succeed():
     # One block always errs and tops the scores. Only the gains of a full round outweigh its loss.
     start = Saboteur.start(GRID + 0.5, 1, error=np.where(np.arange(16) == 5, 0.2, 0))

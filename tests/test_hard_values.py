@@ -34,7 +34,7 @@ every_case = pytest.mark.parametrize(
 
 
 @every_case
-@pytest.mark.parametrize(("centres", "sd"), [([0, 1e4], 0.1), ([1e5, 1e5 + 20], 1.0)])
+@pytest.mark.parametrize(("centres", "sd"), [([0, 1e4], 0.1), support.slow([1e5, 1e5 + 20], 1.0)])
 def test_narrow_clusters_far_from_the_origin(family, solver, centres, sd):
     x, labels = clusters(np.c_[centres, centres], ROWS, sd)
     result = fit_from_scratch(family, x, 2, solver)
@@ -168,6 +168,7 @@ def test_zero_weight_stays_zero(family, solver):
     assert not result.collapsed.any()
 
 
+@pytest.mark.slow
 def test_zero_weight_contributes_nothing_to_gradients():
     with_empty = mixture(bem.Gaussian, [[0, 0], [9, 5], [4, 4]], weights=[0.5, 0.5, 0])
     slope = jax.grad(lambda model: model.log_prob(BLOBS).mean())

@@ -118,7 +118,17 @@ FILES = [
     *sorted(ROOT.glob("docs/*.md")),
     *sorted(ROOT.glob("notebooks/*.ipynb")),
 ]
-LONG_PAGES = ("analysis", "coming-from", "extending", "fitting", "markov", "scale", "transforms")
+LONG_PAGES = (
+    "analysis",
+    "coming-from",
+    "constraints",
+    "extending",
+    "families",
+    "fitting",
+    "markov",
+    "scale",
+    "transforms",
+)
 PAGES = [
     slow(page) if page.suffix == ".ipynb" or page.stem in LONG_PAGES else page
     for page in FILES

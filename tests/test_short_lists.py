@@ -130,7 +130,8 @@ def test_the_bound_touches_the_objective_and_rises_under_it(name, monkeypatch):
     assert np.all(bounds[1:] < objectives[1:])
 
 
-@pytest.mark.parametrize("name", ["labels", support.slow("two stacks"), support.slow("holes")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["labels", "two stacks", "holes"])
 def test_lists_renewed_from_neighbourhoods_raise_the_bound_too(name, monkeypatch):
     for constant, value in {"_MOST_GROUPS": 1, "_GROUP": 2, "NEIGHBOURS": 5}.items():
         monkeypatch.setattr(listing, constant, value)
@@ -211,6 +212,7 @@ def test_a_checkpoint_without_its_own_lists_makes_them_anew():
     assert_close(state.objective, support.objective(state.model, x), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_few_rows_apart_keep_their_component():
     start, x = lattice(N_ROWS)
     x[:30] = support.clusters([[18.0, 44.0]], 30, sd=0.3)[0]

@@ -155,6 +155,7 @@ def test_a_warm_loop_of_em_ends_where_scikit_learns_does(max_iter):
 
 
 @unconverged
+@pytest.mark.slow
 def test_a_warm_loop_that_edits_the_fit_ends_where_scikit_learns_does():
     def even_out(model):
         model.weights_[:] = 1 / 3
@@ -240,6 +241,7 @@ def test_attributes_set_by_hand_score_many_rows_as_in_scikit_learn():
         assert_close(*(getattr(model, method)(x) for model in models), 1e-10)
 
 
+@pytest.mark.slow
 def test_a_collapse_without_reg_covar_raises_scikit_learns_error():
     x = np.r_[IRIS[:100], np.full((50, 4), 0.0)]
     messages = []
@@ -250,6 +252,7 @@ def test_a_collapse_without_reg_covar_raises_scikit_learns_error():
     assert messages[0] == messages[1]
 
 
+@pytest.mark.slow
 def test_partial_fit_goes_on_from_attributes_that_were_edited():
     online = GaussianMixture(3, random_state=0).partial_fit(IRIS)
     assert online.partial_fit(IRIS).n_iter_ == 2

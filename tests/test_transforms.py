@@ -56,7 +56,6 @@ def test_lanes_under_jit_and_vmap_match_the_host_and_fail_alone(solver):
         assert np.isnan(got.history.objective[host.rounds :]).all()
 
 
-@pytest.mark.quick
 @pytest.mark.slow
 def test_a_fit_can_be_the_body_of_a_scan():
     def refit(model, x):
