@@ -93,6 +93,7 @@ def test_a_broken_m_step_is_still_reported(solver):
     assert result.history.verdict[-1] == Verdict.Q_FELL
 
 
+@pytest.mark.slow
 def test_the_default_is_plain_em_where_that_is_fast():
     x, _ = support.clusters(5 * TRIANGLE, 3000)
     start = support.mixture(bem.Gaussian, 5 * TRIANGLE + 1)

@@ -10,7 +10,9 @@ from scipy.special import logsumexp, softmax
 
 import blockem_jax as bem
 from tests.family_cases import CASES, WEIGHTS
-from tests.support import KEY, assert_close
+from tests.support import KEY, assert_close, slow
+
+COMMON = ("Gaussian", "Poisson", "Categorical", "Gamma")
 
 
 @pytest.fixture(params=CASES, scope="module")
@@ -35,6 +37,7 @@ def test_density_matches_scipy(name):
     np.testing.assert_allclose(case.model().log_prob(x), wanted, rtol=2e-5, atol=4e-4)
 
 
+@pytest.mark.parametrize("name", [name if name in COMMON else slow(name) for name in CASES])
 def test_m_step_is_what_an_optimiser_finds(name):
     case, x = CASES[name], jax.tree.map(np.float64, rows(name))
     with jax.enable_x64(True):

@@ -113,6 +113,7 @@ def test_the_floor_holds_under_jit_on_streams_and_online_and_can_be_overridden()
         np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_only_a_component_on_a_single_cell_is_collapsed():
     spread = np.round(RNG.normal(0, 2, (300, 2)))
     spread[:100, 0], spread[100:200] = 20, -20

@@ -28,7 +28,7 @@ SOLVERS = (None, bem.BlockEM(0.5), bem.WindowEM())
 CASES = [(family, None) for family in support.FAMILIES] + [(bem.Gaussian, s) for s in SOLVERS[1:]]
 every_case = pytest.mark.parametrize(
     ("family", "solver"),
-    [case if case[1] is None else support.slow(*case) for case in CASES],
+    [CASES[0], *(support.slow(*case) for case in CASES[1:])],
     ids=[f"{f.__name__}-{type(s).__name__}" for f, s in CASES],
 )
 

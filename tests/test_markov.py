@@ -83,7 +83,8 @@ def test_ten_rounds_match_hmmlearn(case):
 LEFT_TO_RIGHT = np.array([[0.9, 0.1, 0], [0, 0.9, 0.1], [0, 0, 1]])
 
 
-@pytest.mark.parametrize("transition", [TRANSITION, slow(LEFT_TO_RIGHT), slow(np.eye(3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("transition", [TRANSITION, LEFT_TO_RIGHT, np.eye(3)])
 def test_short_chains_with_holes_match_all_their_paths(transition):
     model, data = chain(transition=transition), apart(simulated([1, 7, 4]), [1, 7, 4])
     data[1][2], data[2][0, 1] = np.nan, np.nan

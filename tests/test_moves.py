@@ -33,6 +33,7 @@ def test_moves_leave_an_optimum_that_em_cannot_and_say_what_they_gained():
     np.testing.assert_allclose(result.gain_from_moves, result.objective - plain.objective, 1e-5)
 
 
+@pytest.mark.slow
 def test_moves_never_return_less_and_obey_a_cap_on_rounds():
     best = mixture(bem.DiagonalGaussian, CENTRES)
     assert_close(searched(best, moves=4).model, searched(best, moves=0).model, 0)

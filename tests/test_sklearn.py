@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 
 import blockem_jax as bem
 from blockem_jax.sklearn import GaussianMixture
-from tests.support import TRIANGLE, assert_close, clusters
+from tests.support import TRIANGLE, assert_close, clusters, slow
 
 IRIS = load_iris().data
 PRECISIONS = {
@@ -44,7 +44,7 @@ def explicit(kind="full", **options):
     )
 
 
-@pytest.mark.parametrize("kind", PRECISIONS)
+@pytest.mark.parametrize("kind", [kind if kind == "full" else slow(kind) for kind in PRECISIONS])
 @pytest.mark.parametrize("reg_covar", [1e-6, 0.5])
 def test_em_from_the_same_start_gives_the_same_numbers(kind, reg_covar):
     options = explicit(kind, reg_covar=reg_covar, tol=1e-4, max_iter=300)

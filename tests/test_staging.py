@@ -21,7 +21,6 @@ def collinear():
     return mixture(bem.Gaussian, [[1.0, 2.0], [8.0, 16.0]]), np.c_[x, 2 * x]
 
 
-@pytest.mark.quick
 @pytest.mark.slow
 def test_only_the_data_that_needs_the_second_kernel_compiles_it():
     jax.clear_caches()

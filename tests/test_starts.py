@@ -48,6 +48,7 @@ def test_random_starts_sit_on_distinct_rows_of_positive_weight():
     assert sorted(start.components.mean.tolist()) == sorted(x[weights].tolist())
 
 
+@pytest.mark.slow
 def test_large_sorted_weighted_data_is_sampled_evenly():
     x, labels = clusters(np.arange(6) * 12, 60_000)
     start = bem.init(bem.DiagonalGaussian, x, 5, key=KEY, sample_weight=labels)

@@ -33,6 +33,7 @@ from tests.support import (
     objective,
     overlapping,
     parameters,
+    slow,
     textbook_em,
 )
 
@@ -77,7 +78,7 @@ def stored(kind, x, folder):
     return bem.Stream(lambda: (jax.numpy.asarray(part) + 0 for part in np.split(x, 6)))
 
 
-@pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr", "parquet", "jax"])
+@pytest.mark.parametrize("kind", ["memmap", *map(slow, ["hdf5", "zarr", "parquet", "jax"])])
 def test_every_source_gives_the_fit_and_scores_of_memory(kind, tmp_path, in_memory):
     source = stored(kind, X, tmp_path)
     assert not bem.prepare(START, source).source.is_resident
@@ -122,7 +123,6 @@ def test_a_source_may_refill_one_buffer(size):
     assert_streams(bem.Stream(refilling))
 
 
-@pytest.mark.quick
 def test_a_source_is_read_in_the_thread_that_opened_it():
     with closing(sqlite3.connect(":memory:")) as database:
         database.execute("create table chunks (cells blob)")

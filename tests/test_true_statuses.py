@@ -72,6 +72,7 @@ def test_near_twins_get_the_time_to_part():
     assert result.objective > bem.fit(START, X, bem.EM()).objective - 1e-3
 
 
+@pytest.mark.slow
 def test_twins_are_found_under_vmap_and_are_no_failure():
     twins = mixture(bem.DiagonalGaussian, [[1, 0], [1, 3], [1, 0]])
     starts = jax.tree.map(lambda *leaves: jnp.stack(leaves), twins, START)

@@ -37,7 +37,11 @@ def reference(start, blocks, window, epochs, average):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     ("average", "estimate", "window"),
-    [("statistics", "population", 3), ("statistics", "window", 1), ("parameters", "population", 2)],
+    [
+        ("statistics", "population", 3),
+        support.slow("statistics", "window", 1),
+        support.slow("parameters", "population", 2),
+    ],
 )
 def test_epochs_follow_the_definition(average, estimate, window):
     start, x = overlapping(n_rows=1003, dtype=np.float64)
