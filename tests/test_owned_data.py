@@ -81,6 +81,13 @@ def test_large_rows_arrive_whole_however_they_lie(laid_out):
     assert_owns(rows.values, given)
 
 
+@pytest.mark.parametrize("dim", [4, 80_000])
+def test_a_priors_copy_keeps_its_mask_and_is_refused(dim):
+    shape = np.ma.masked_equal(np.arange(1.0, 2 * dim + 1).reshape(2, dim), 2)
+    with pytest.raises(ValueError, match=r"GammaPrior\.shape has masked cells"):
+        bem.Poisson(np.ones((2, dim)), prior=bem.GammaPrior(shape, 1.0))
+
+
 def test_prepared_rows_keep_their_own_copy_of_what_was_rounded():
     x = lent(X, float)
     assert_owns(bem.prepare(START, x), x)

@@ -84,7 +84,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def _copied(values: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    if values.nbytes < _FEWEST_ALIGNED_BYTES:
+    if values.nbytes < _FEWEST_ALIGNED_BYTES or np.ma.isMaskedArray(values):  # keeps the mask
         return values.astype(dtype, order="C")
     copy = aligned_empty(values.shape, dtype)
     copy[...] = values
